@@ -1,0 +1,33 @@
+# Run these through ./dev, which sets up the Python packages first.
+
+set positional-arguments
+set shell := ["bash", "-euo", "pipefail", "-c"]
+
+[private]
+default:
+    @just --list --unsorted
+
+# Build target/release/probe and target/release/compare
+build:
+    cargo build --release --locked --workspace
+
+# Run the tests that need no download; arguments go to pytest
+test *args: build
+    cargo test --release --locked --workspace
+    pytest -m "not real" "$@"
+
+# Run the tests on real weights and real engines; arguments go to pytest
+test-real *args: build
+    pytest -m real "$@"
+
+# Check formatting, lints and types
+lint:
+    cargo fmt --all --check
+    cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+    ruff format --check .
+    ruff check .
+    mypy
+
+# Pin the Python packages of pyproject.toml in requirements.txt
+lock:
+    uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --group dev pyproject.toml -o requirements.txt

@@ -1,0 +1,1 @@
+"""Finds where a ported vision-language model leaves its reference."""
