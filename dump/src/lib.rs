@@ -1,1 +1,28 @@
+//! layerbisect's dump format: a folder with one file for each tapped tensor, and an optional manifest.
+//!
+//! [`DumpWriter`] streams a dump to disk and [`Dump`] maps one. `docs/dump-format.md` is the specification.
 
+#[cfg(target_endian = "big")]
+compile_error!("dumps are little-endian and are used in place, so big-endian machines are not supported");
+
+mod error;
+mod import;
+mod manifest;
+mod positions;
+mod precision;
+mod reader;
+mod side;
+mod tap;
+mod tap_set;
+mod tensor;
+mod writer;
+
+pub use error::{Error, Result};
+pub use manifest::{ArgmaxFloor, Floor, ImageSpan, Manifest, Request, RowFloor, Spread};
+pub use precision::Precision;
+pub use reader::Dump;
+pub use side::{TOP_K, TopK};
+pub use tap::{Part, Site, Stage, Tap};
+pub use tap_set::TapSet;
+pub use tensor::{Dtype, Tensor};
+pub use writer::DumpWriter;

@@ -1,0 +1,3 @@
+//! Other people's file forms.
+
+pub(crate) mod npy;

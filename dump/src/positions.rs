@@ -1,0 +1,61 @@
+//! Engines keep positions as one, three or four planes, by plane or by row. This brings them to 3 x rows.
+
+use ndarray::{Array2, ArrayView2, Axis, s};
+
+use crate::Tensor;
+
+const PLANE_COUNTS: [usize; 3] = [3, 4, 1];
+
+#[derive(Clone, Copy)]
+struct Layout {
+    planes: usize,
+    by_row: bool,
+}
+
+/// The t, h and w planes of the first `rows` rows, or of all where `rows` is unknown.
+pub(crate) fn three_planes(tensor: &Tensor, rows: Option<usize>) -> Option<Array2<i64>> {
+    let values = tensor.to_i64();
+    let mut readings: Vec<_> =
+        layouts(tensor, rows).into_iter().filter_map(|layout| read(&values, layout, rows)).collect();
+    // The first of equally good readings wins, and `max_by_key` returns the last.
+    readings.reverse();
+    readings.into_iter().max_by_key(|planes| text_likeness(planes.view()))
+}
+
+/// The layouts that the size allows. One that fits exactly shuts out those that need padding: otherwise a wrong
+/// h or w plane could be explained away as the padding of a single plane.
+fn layouts(tensor: &Tensor, rows: Option<usize>) -> Vec<Layout> {
+    let axes: Vec<usize> = tensor.shape().unwrap_or_default().iter().copied().filter(|&axis| axis != 1).collect();
+    let stated = |layout: &Layout| match axes[..] {
+        [first, last] => layout.planes == if layout.by_row { last } else { first },
+        _ => true,
+    };
+    let all = PLANE_COUNTS.into_iter().flat_map(|planes| [false, true].map(|by_row| Layout { planes, by_row }));
+    let possible: Vec<_> = all.filter(|layout| tensor.len().is_multiple_of(layout.planes) && stated(layout)).collect();
+    let exact: Vec<_> = possible.iter().copied().filter(|layout| Some(tensor.len() / layout.planes) == rows).collect();
+    if exact.is_empty() { possible } else { exact }
+}
+
+fn read(values: &[i64], Layout { planes, by_row }: Layout, rows: Option<usize>) -> Option<Array2<i64>> {
+    let stored = values.len() / planes;
+    let all = match by_row {
+        true => ArrayView2::from_shape((stored, planes), values).ok()?.reversed_axes(),
+        false => ArrayView2::from_shape((planes, stored), values).ok()?,
+    };
+    let rows = Some(rows.unwrap_or(stored)).filter(|&rows| rows <= stored)?;
+    let all = all.slice(s![.., ..rows]);
+    let picked = match planes {
+        1 => [0, 0, 0],
+        // transformers puts a plane of row numbers first; llama.cpp puts an unused plane of zeros last.
+        4 if all.row(3).iter().any(|&position| position != 0) => [1, 2, 3],
+        _ => [0, 1, 2],
+    };
+    Some(all.select(Axis(0), &picked).as_standard_layout().into_owned())
+}
+
+/// Text counts up by one on all planes at once. Gives the length of the opening run of such rows, then their number.
+fn text_likeness(planes: ArrayView2<i64>) -> (usize, usize) {
+    let counts_up = |row: &usize| planes.column(*row).iter().all(|&at| at.wrapping_sub(planes[[0, row - 1]]) == 1);
+    let rows = 1..planes.ncols();
+    (rows.clone().take_while(counts_up).count(), rows.filter(counts_up).count())
+}
