@@ -20,6 +20,10 @@ test *args: build
 test-real *args: build
     pytest -m real "$@"
 
+# Remake fixtures/; or, given FAMILY FOLDER [--seed N] [--size tiny|random|published], write one random checkpoint
+fixtures *args:
+    python -m fixtures.make "$@"
+
 # Check formatting, lints and types
 lint:
     cargo fmt --all --check
