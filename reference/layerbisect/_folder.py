@@ -1,0 +1,107 @@
+"""A dump's folder while it is written: locked, private, cleared of the earlier dump and marked as unfinished."""
+
+import fcntl
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ._taps import is_tap, is_top_k
+
+FORMAT = "layerbisect-dump"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+UNFINISHED = ".unfinished"
+# The NumPy type of each suffix. NumPy has no bfloat16, so those values travel as their bits.
+TYPES = {"f32": "<f4", "f16": "<f2", "bf16": "<u2", "f64": "<f8", "i32": "<i4", "i64": "<i8"}
+
+
+class DumpError(Exception):
+    """A dump can't be written or read. The message names the file and says what to do."""
+
+
+class Folder:
+    """Follows the same protocol as the Rust writer, so that either can replace the other's dump."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if path.is_symlink():
+            raise DumpError(f"{path}: is a symlink, and dumps are not written through one; give the real folder")
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._refuse_foreign_manifest()
+            self._lock: int | None = self._take_lock()
+        except OSError as error:
+            raise DumpError(f"{path}: can't be made a dump folder: {error.strerror}") from error
+        try:
+            self._remove_earlier_dump()
+        except OSError as error:
+            self.release()
+            raise DumpError(f"{error.filename}: can't be replaced: {error.strerror}") from error
+
+    def write(self, name: str, data: bytes | np.ndarray, *, append: bool = False) -> None:
+        """Makes a new file, or adds to one. It is opened anew each time: taps can outnumber the open-file limit."""
+        try:
+            with os.fdopen(self._open(name, os.O_APPEND if append else os.O_CREAT | os.O_EXCL), "wb") as file:
+                file.write(data if isinstance(data, bytes) else data.reshape(-1).view(np.uint8).data)
+        except OSError as error:
+            raise DumpError(f"{self.path / name}: can't be written: {error.strerror}") from error
+
+    def finish(self) -> None:
+        (self.path / UNFINISHED).unlink()
+        self.release()
+
+    def release(self) -> None:
+        """Lets other writers in. Unless `finish` came first, readers will refuse the folder."""
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(self.path / name, flags | os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+    def _take_lock(self) -> int:
+        descriptor = self._open(UNFINISHED, os.O_CREAT)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A writer that finished between the open and the lock has unlinked the file that is now locked.
+            if os.fstat(descriptor).st_nlink > 0:
+                return descriptor
+        except BlockingIOError:
+            pass
+        os.close(descriptor)
+        raise DumpError(f"{self.path}: another program is writing a dump here; wait for it, or use another folder")
+
+    def _refuse_foreign_manifest(self) -> None:
+        manifest = self.path / MANIFEST
+        # An interrupted writer may have left half a manifest, and a link is only unlinked.
+        if manifest.is_symlink() or not manifest.exists() or (self.path / UNFINISHED).exists():
+            return
+        if not _is_dump_manifest(manifest):
+            raise DumpError(f"{manifest}: is not a dump's manifest; dump to another folder")
+
+    def _remove_earlier_dump(self) -> None:
+        names = {entry.name for entry in self.path.iterdir()} - {UNFINISHED}
+        ours = set(filter(_is_dump_file, names))
+        for name in sorted(ours, key=lambda name: name != MANIFEST):
+            (self.path / name).unlink()
+        if ours == names:  # a folder that holds other things is the user's, and keeps its mode
+            self.path.chmod(0o700)
+
+
+def _is_dump_manifest(path: Path) -> bool:
+    try:
+        manifest = json.loads(path.read_bytes()) if path.is_file() else None
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(manifest, dict):
+        return False
+    return bool(manifest["format"] == FORMAT if "format" in manifest else manifest.get("version") == FORMAT_VERSION)
+
+
+def _is_dump_file(name: str) -> bool:
+    stem, _, suffix = name.rpartition(".")
+    is_tensor = (suffix in TYPES or suffix == "npy") and (is_tap(stem) or is_top_k(stem))
+    return is_tensor or name == MANIFEST or re.fullmatch(r"picture\.[0-9]+", stem) is not None

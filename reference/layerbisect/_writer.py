@@ -1,0 +1,119 @@
+"""Streams taps into a dump."""
+
+import json
+import os
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from ._folder import FORMAT, FORMAT_VERSION, MANIFEST, TYPES, DumpError, Folder
+from ._taps import is_tap, is_top_k, site
+from ._version import __version__
+
+PRECISIONS = ("f32", "f16", "bf16", "q8", "q4")
+_SUFFIXES = {"float32": "f32", "float16": "f16", "float64": "f64", "int32": "i32"}
+
+
+class Writer:
+    """Writes one dump into `folder`, replacing the dump that was there.
+
+        with layerbisect.Writer("ours", precision="bf16") as dump:
+            dump.append("ids", ids)
+            dump.append("layer.0.out", hidden_states)
+
+    `precision` (f32, f16, bf16, q8 or q4) tells `compare` how much rounding to allow. If the block ends with an
+    exception, the dump stays marked as unfinished and `compare` refuses it.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, precision: str | None = None) -> None:
+        if precision not in (None, *PRECISIONS):
+            raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+        #: Further keys for manifest.json, which is written on closing.
+        self.manifest: dict[str, Any] = {"versions": {"layerbisect": __version__}, "precision": precision}
+        self._shapes: dict[str, list[int]] = {}
+        self._suffixes: dict[str, str] = {}
+        self._planes: dict[str, list[np.ndarray]] = {}
+        self._closed = False
+        self._folder = Folder(Path(folder))
+
+    def append(self, tap: str, rows: Any) -> None:
+        """Adds rows to a tap: a NumPy array, a torch tensor on any device, or a list.
+
+        The values are copied at once and keep their type. Leading axes count as rows, so a batch axis of one does no
+        harm. `positions` takes 3 x rows, or a single plane.
+        """
+        if self._closed:
+            raise DumpError(f"{self._folder.path}: the dump is closed, so {tap} can't be added")
+        if not (is_tap(tap) or is_top_k(tap)):
+            raise ValueError(f"{tap!r} is not the name of a tap, such as ids, embed, layer.0.out or decode.argmax")
+        values, suffix = _to_array(rows)
+        if site(tap) == "positions":  # stored plane by plane, so it can only be written when all rows are known
+            self._planes.setdefault(tap, []).append(_three_planes(values))
+        elif site(tap) in ("ids", "argmax"):
+            self._write(tap, values.reshape(-1), suffix)
+        elif tap == "pixels":
+            self._write(tap, values, suffix)
+        else:
+            self._write(tap, values.reshape(-1, values.shape[-1]), suffix)
+
+    def close(self) -> None:
+        """Writes the manifest and marks the dump as finished."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            for tap, parts in self._planes.items():
+                self._write(tap, np.concatenate(parts, axis=1), "i32")
+            manifest = {"format": FORMAT, "version": FORMAT_VERSION} | self.manifest | {"shapes": self._shapes}
+            lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in manifest.items())
+            self._folder.write(MANIFEST, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+            self._folder.finish()
+        finally:
+            self._folder.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._closed = True
+            self._folder.release()
+
+    def _write(self, tap: str, values: np.ndarray, suffix: str) -> None:
+        rows, *row_shape = values.shape
+        known = tap in self._shapes
+        if known and (self._suffixes[tap], self._shapes[tap][1:]) != (suffix, row_shape):
+            earlier = f"{self._suffixes[tap]} rows of shape {self._shapes[tap][1:]}"
+            raise ValueError(f"{tap} holds {earlier}, so {suffix} rows of shape {row_shape} can't be added")
+        self._folder.write(f"{tap}.{suffix}", np.ascontiguousarray(values, TYPES[suffix]), append=known)
+        self._suffixes[tap] = suffix
+        self._shapes.setdefault(tap, [0, *row_shape])[0] += rows
+
+
+def _to_array(values: Any) -> tuple[np.ndarray, str]:
+    """The values, and the suffix of the type to store them as."""
+    if hasattr(values, "detach"):  # a torch tensor
+        type_name = str(values.dtype).removeprefix("torch.")
+        values = values.detach().cpu()
+        values = (values.float() if values.is_floating_point() and type_name not in _SUFFIXES else values).numpy()
+    else:
+        values = np.asarray(values)
+        type_name = values.dtype.name
+    array = np.atleast_1d(values)
+    if type_name == "bfloat16":
+        return array.astype(np.float32).view(np.uint32) >> 16, "bf16"
+    if array.dtype.kind in "cOSUMm":
+        raise ValueError(f"a tap holds real numbers, not {type_name}")
+    return array, _SUFFIXES.get(type_name, "i64" if array.dtype.kind in "iu" else "f32")
+
+
+def _three_planes(positions: np.ndarray) -> np.ndarray:
+    planes = positions.reshape(-1, positions.shape[-1])
+    if len(planes) not in (1, 3, 4):
+        raise ValueError(f"positions have shape {positions.shape}; give 3 x rows, or one plane")
+    # Of four planes, transformers fills the first with row numbers.
+    return np.broadcast_to(planes[-3:], (3, planes.shape[1])).astype(np.int32)

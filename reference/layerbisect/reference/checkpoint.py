@@ -1,0 +1,58 @@
+"""Finds a checkpoint, and reads what can be known of it without torch."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import builtin
+from .errors import InputError, blame, notice, read_json
+
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # a hub id, an absolute folder or "built-in"
+    folder: Path
+    config: dict[str, Any]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config["model_type"])
+
+    @property
+    def has_tower(self) -> bool:
+        return "vision_config" in self.config or self.generation is not None
+
+    @property
+    def generation(self) -> str | None:
+        """Which MiniCPM with a resampler this is, such as `V 2.6` or `o 4.5`; None for any other model."""
+        series = {"minicpmv": "V", "minicpmo": "o"}.get(self.architecture)
+        with blame(f"{self.folder / 'config.json'}: version"):
+            return series and f"{series} {float(self.config.get('version', 2.5))}"  # early 2.5 states none
+
+
+def find_checkpoint(model: str | None, with_code: bool) -> Checkpoint:
+    if model is None:
+        notice("no MODEL: using the built-in tiny MiniCPM-V 4.7, whose weights are random")
+        name, folder = "built-in", builtin.MODEL
+    elif Path(model).is_dir():
+        name, folder = str(Path(model).resolve()), Path(model)
+    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not Path(model).exists():
+        name, folder = model, _download(model, with_code)
+    else:
+        raise InputError(f"{model}: is not a checkpoint's folder, nor a Hugging Face id such as owner/name")
+    config = read_json(folder / "config.json")
+    if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+        raise InputError(f"{folder / 'config.json'}: has no model_type, so it is not a transformers checkpoint")
+    return Checkpoint(name, folder, config)
+
+
+def _download(model: str, with_code: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = [*_FILES, "*.py"] if with_code else _FILES
+    advice = "to use a checkpoint that you already have, pass its folder as MODEL"
+    with blame(f"{model}: can't be downloaded", advice):
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))

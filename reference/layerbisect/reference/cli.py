@@ -1,0 +1,50 @@
+"""Wires the program together, and turns failures into one line and an exit code."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from .._folder import DumpError
+from .errors import InputError, notice
+from .options import Options, parse
+from .suite import read_cases
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        options = parse(arguments)
+        _run(options, read_cases(arguments, options, options.suite) if options.suite else {"": options})
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+    except (InputError, DumpError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except MemoryError:
+        print("error: out of memory; try a smaller picture, or a lower --weight-budget", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _run(options: Options, cases: dict[str, Options]) -> None:
+    # Imports come late and in order of cost: the flags are checked before any, and the files before torch's seconds.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from .checkpoint import find_checkpoint
+    from .request import read_request
+
+    checkpoint = find_checkpoint(options.model, options.trust_remote_code)
+    requests = {name: read_request(case, checkpoint) for name, case in cases.items()}
+
+    from .session import Session
+
+    session = Session(checkpoint, options)
+    prompts = {name: session.prepare(request) for name, request in requests.items()}
+    for name, request in requests.items():
+        if name:
+            notice(f"case {name}")
+        for line in session.run(request, prompts[name]):
+            print(line)

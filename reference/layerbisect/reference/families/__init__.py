@@ -1,0 +1,33 @@
+"""What differs between models: how a request becomes their inputs, and how they are loaded and called."""
+
+from transformers import CONFIG_MAPPING
+
+from ..checkpoint import Checkpoint
+from ..errors import InputError
+from .base import Family
+from .idefics3 import Idefics3
+from .minicpm import MiniCPM
+from .qwen import Qwen
+from .vision import VisionFamily
+
+_VISION: dict[str, type[Family]] = {
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "minicpmv4_6": MiniCPM,
+    "minicpmv4_7": MiniCPM,
+    "qwen3_5": Qwen,
+    "qwen3_vl": Qwen,
+}
+_TEXT = ("llama", "qwen2", "qwen3", "qwen3_5_text")
+_KNOWN = (*_VISION, *_TEXT)
+
+
+def open_family(checkpoint: Checkpoint, trust_remote_code: bool) -> Family:
+    architecture = checkpoint.architecture
+    if architecture not in CONFIG_MAPPING and not (trust_remote_code and "auto_map" in checkpoint.config):
+        raise InputError(
+            f"{checkpoint.name}: has the unknown architecture {architecture!r}. Supported: {', '.join(_KNOWN)}, and "
+            "any other language or vision-language model in transformers; --trust-remote-code runs a checkpoint's own"
+        )
+    family = _VISION.get(architecture, VisionFamily if checkpoint.has_tower else Family)
+    return family(checkpoint, trust_remote_code, known=architecture in _KNOWN)

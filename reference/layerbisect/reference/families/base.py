@@ -1,0 +1,103 @@
+"""A text-only transformers model, and the base of every other family."""
+
+import inspect
+from typing import Any, ClassVar
+
+import torch
+import transformers
+from torch import Tensor
+
+from .. import template
+from ..checkpoint import Checkpoint
+from ..errors import InputError, blame, notice
+from ..prompt import Prompt
+from ..request import Request
+
+
+class Family:
+    auto_model: ClassVar[str] = "AutoModelForCausalLM"
+    auto_processor: ClassVar[str] = "AutoTokenizer"
+
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool, known: bool) -> None:
+        self.checkpoint = checkpoint
+        # Of the families that we know, every tensor is used, and the logits are the head's output and nothing more.
+        self.known = known
+        self.local = {"local_files_only": True, "trust_remote_code": trust_remote_code}
+        with blame(f"{checkpoint.folder / 'config.json'}: is not a valid config"):
+            self.config = self.read_config()
+        with blame(f"{checkpoint.folder}: its tokenizer or processor can't be loaded"):
+            self.processor = self.read_processor()
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.text_config = self.config.get_text_config()
+
+    def read_config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, **self.local)
+
+    def read_processor(self) -> Any:
+        return getattr(transformers, self.auto_processor).from_pretrained(self.checkpoint.folder, **self.local)
+
+    def prepare(self, request: Request) -> Prompt:
+        chat, text = request.chat(), request.text
+        if not request.options.raw:
+            text = template.render(self.tokenizer, chat, template.as_text(chat), self.checkpoint.name)
+        ids = torch.tensor(self.tokenizer.encode(text, add_special_tokens=False), dtype=torch.long)
+        return Prompt(ids, torch.zeros_like(ids, dtype=torch.bool))
+
+    def placeholder_ids(self) -> list[int]:
+        """The tokens that image rows replace."""
+        return []
+
+    def deepstack_sets(self) -> int:
+        return 0
+
+    def model_class(self) -> Any:
+        return getattr(transformers, self.auto_model)
+
+    def load(self, dtype: torch.dtype, device_map: str | None) -> Any:
+        folder = self.checkpoint.folder
+        with blame(f"{folder}: its weights can't be loaded"):
+            model, report = self.model_class().from_pretrained(
+                folder,
+                config=self.config,
+                dtype=dtype,
+                device_map=device_map,
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,  # reported below, by name
+                output_loading_info=True,
+                **self.local,
+            )
+        for name, found, wanted in sorted(report["mismatched_keys"]):
+            raise InputError(f"{folder}: {name} has shape {list(found)}, but the config wants {list(wanted)}")
+        if report["missing_keys"]:
+            raise InputError(f"{folder}: lacks {_some(report['missing_keys'])}")
+        if unused := report["unexpected_keys"]:
+            if self.known:
+                raise InputError(f"{folder}: nothing in the model that its config describes reads {_some(unused)}")
+            notice(f"the model does not read {_some(unused)}")
+        return model
+
+    def language_model(self, model: Any) -> Any:
+        """The module that takes ids and a cache, and gives logits."""
+        return model
+
+    def prefill(self, model: Any, inputs: dict[str, Any]) -> Any:
+        return model(**inputs)
+
+    def tower_rows(self, model: Any, output: Tensor) -> Tensor:
+        """A tower layer's output as patches x width."""
+        return output.flatten(0, -2)
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        """The positions that the forward would use, without loading any weights."""
+        return torch.arange(len(prompt.ids)).expand(3, -1)
+
+
+def accepted(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of `arguments` that `function` names in its signature."""
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def _some(names: Any) -> str:
+    first, rest = sorted(names)[:4], len(names) - 4
+    return ", ".join(first) + (f" and {rest} more tensors" if rest > 0 else "")

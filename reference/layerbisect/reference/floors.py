@@ -1,0 +1,80 @@
+"""Runs the model again at a lower precision, and measures how far each tap moves."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._taps import is_tap, site
+from .errors import notice
+from .forward import Forward, Rows, blocks_of_rows
+from .model import Model
+from .prompt import Prompt
+from .record import Record
+
+_EXACT = ("ids", "pixels", "positions", "argmax")
+
+
+class _Errors:
+    """A sink that keeps only each row's relative distance from the f32 run, which is already on disk."""
+
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.by_tap: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    def take(self, tap: str, values: Tensor) -> None:
+        if not is_tap(tap) or site(tap) in _EXACT or tap not in self.record or len(values) == 0:
+            return
+        exact = torch.from_numpy(self.record.rows(tap, sum(map(len, self.by_tap[tap])), len(values)))
+        distance = (values.float().cpu() - exact).norm(dim=-1)
+        self.by_tap[tap].append((distance / exact.norm(dim=-1).clamp(min=1e-30)).numpy())
+
+
+def measure_floors(model: Model, prompt: Prompt, exact: list[Rows], record: Record, precision: str) -> dict[str, Any]:
+    """The floor of each tap in `record`. The run is fed the tokens that the f32 run, `exact`, decoded."""
+    errors = _Errors(record)
+    with model.at(precision), ExitStack() as stack:
+        forward = Forward(model, prompt, errors.take, stack)
+        rounded = [forward.prefill(f"{precision} floor")]
+        rounded += [forward.decode(steps.ids.tolist()) for steps in exact[1:]]
+    by_tap = {tap: np.concatenate(parts) for tap, parts in errors.by_tap.items()}
+    floors = {tap: _row_floor(tap, rows, prompt) for tap, rows in by_tap.items() if np.isfinite(rows).all()}
+    if len(floors) < len(by_tap) or not all(rows.final_norm.isfinite().all() for rows in rounded):
+        first = next((tap for tap in by_tap if tap not in floors), "final_norm")
+        notice(f"at {precision} the model overflows by {first}, so later taps get no {precision} floor")
+        return floors
+    for tap, high, low in zip(("argmax", "decode.argmax"), exact, rounded, strict=False):
+        if tap in record:
+            floors[tap] = _argmax_floor(model, high, low.argmax)
+    return floors
+
+
+def _row_floor(tap: str, errors: np.ndarray, prompt: Prompt) -> dict[str, Any]:
+    floor: dict[str, Any] = _spread(errors)
+    is_image = prompt.is_image.numpy()
+    has_prompt_rows = tap.split(".")[0] in ("embed", "layer", "final_norm", "logits")
+    if has_prompt_rows and is_image.any() and not is_image.all():
+        floor |= {"text": _spread(errors[~is_image]), "image": _spread(errors[is_image])}
+    return floor
+
+
+def _spread(errors: np.ndarray) -> dict[str, float]:
+    return dict(zip(("median", "p90", "max"), map(_short, np.quantile(errors, [0.5, 0.9, 1.0])), strict=True))
+
+
+def _argmax_floor(model: Model, exact: Rows, choices: Tensor) -> dict[str, float]:
+    """A row's regret is the f32 logit that the rounded run's choice gives up."""
+    regret = torch.zeros(len(choices))
+    with model.at("f32"):
+        for rows in blocks_of_rows(model, (choices != exact.argmax).nonzero().flatten()):
+            logits = (model.head(exact.final_norm[rows]) if exact.logits is None else exact.logits[rows]).cpu()
+            regret[rows] = logits.amax(-1) - logits.gather(-1, choices[rows, None])[:, 0]
+    agreement = (choices == exact.argmax).float().mean()
+    return {"agreement": _short(agreement), "max_regret": _short(regret.max()), "mean_regret": _short(regret.mean())}
+
+
+def _short(value: Any) -> float:
+    return float(f"{float(value):.4g}")

@@ -1,0 +1,124 @@
+"""A loaded model: its parts, and its weights at the precision of each run."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from .._layers import text_layers, tower_layers
+from .errors import InputError, blame, notice
+from .families import Family
+from .rounding import BLOCK, HALF_TYPES, QUANTISERS, ProductsInF32, q8
+
+_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_SHARE_OF_MEMORY = 0.6  # what the weights may take of the free memory; the rest is for activations and floors
+
+
+class Model:
+    """Holds the weights in f32. If those would pass the budget, text layers stay mapped in their stored type."""
+
+    def __init__(self, family: Family, device_map: str | None, budget_mb: int | None) -> None:
+        self.family = family
+        self.module = _load(family, device_map, budget_mb)
+        self.language = family.language_model(self.module)
+        self.layers = text_layers(self.module)
+        self.tower = tower_layers(self.module)
+        self.head = self.language.get_output_embeddings()
+        if not self.layers or self.head is None:
+            raise InputError(f"{family.checkpoint.name}: has no text layers and head, so it is not a language model")
+        # The innermost transformers model around the layers: it takes embeddings and ends with the final norm.
+        holders = [part for part in self.module.modules() if hasattr(part, "get_decoder")]
+        self.decoder = [part for part in holders if any(inner is self.layers[0] for inner in part.modules())][-1]
+        self.device = self.language.get_input_embeddings().weight.device
+        self.is_offloaded = any(weight.is_meta for weight in self.module.parameters())
+        if self.device.type == "meta":
+            self.device = torch.device("cpu")
+
+    @contextmanager
+    def at(self, precision: str) -> Iterator[None]:
+        """Runs the model at f32, f16, bf16, q8 or q4 within the block."""
+        rounding = _Rounding(self, precision)
+        in_layers = {weight for layer in self.layers for weight in layer.parameters()}
+        with ExitStack() as stack:
+            # A text layer is converted only while it runs, so there is never a second copy of the whole model.
+            rounding.convert([weight for weight in self.module.parameters() if weight not in in_layers], stack)
+            for layer in self.layers:
+                rounding.convert_while_running(layer, stack)
+            for linear in rounding.quantised_linears:
+                stack.enter_context(linear.register_forward_pre_hook(lambda _, args: (q8(args[0]), *args[1:])))
+            if precision != "f32":
+                stack.enter_context(ProductsInF32())
+            stack.enter_context(torch.no_grad())
+            yield
+
+
+class _Rounding:
+    """Which form each weight takes at one precision."""
+
+    def __init__(self, model: Model, precision: str) -> None:
+        self.quantise = QUANTISERS.get(precision)
+        self.text_type = HALF_TYPES.get(precision, torch.float32)
+        self.tower_type = torch.bfloat16 if self.quantise else self.text_type
+        parts = [*model.decoder.modules(), model.head]
+        self.text = {weight for part in parts for weight in part.parameters(recurse=False)}
+        matrices = [part for part in parts if self.quantise and isinstance(part, nn.Linear | nn.Embedding)]
+        matrices = [part for part in matrices if part.weight.shape[-1] % BLOCK == 0]
+        self.quantised = {part.weight for part in matrices}
+        self.quantised_linears = [part for part in matrices if isinstance(part, nn.Linear)]
+
+    def convert(self, weights: list[Tensor], stack: ExitStack) -> None:
+        """Swaps in the converted weights until `stack` closes."""
+        for weight in filter(torch.is_floating_point, weights):
+            stack.callback(setattr, weight, "data", weight.data)
+            if self.quantise and weight in self.quantised:
+                weight.data = torch.cat([self.quantise(rows) for rows in weight.data.split(4096)])
+            else:
+                weight.data = weight.data.to(self.text_type if weight in self.text else self.tower_type)
+
+    def convert_while_running(self, layer: nn.Module, stack: ExitStack) -> None:
+        running = stack.enter_context(ExitStack())
+        stack.enter_context(layer.register_forward_pre_hook(lambda *_: self.convert(list(layer.parameters()), running)))
+        stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
+
+
+def _load(family: Family, device_map: str | None, budget_mb: int | None) -> Any:
+    stored = _stored_tensors(family.checkpoint.folder)
+    counts: Counter[str] = Counter()
+    for _, stored_type, size in stored.values():
+        counts[stored_type] += size
+    free = psutil.virtual_memory().available * _SHARE_OF_MEMORY if device_map is None else math.inf
+    narrow = _STORED_TYPES.get(max(counts, key=counts.__getitem__), torch.float32)
+    if (
+        4 * counts.total() <= (budget_mb << 20 if budget_mb else free)
+        or narrow == torch.float32
+        or device_map == "auto"
+    ):
+        return family.load(torch.float32, device_map)
+    notice(f"the weights take {4 * counts.total() >> 20:,} MB in f32, so text layers are widened one at a time")
+    module = family.load(narrow, device_map)
+    # transformers cast every tensor to one type. Give back their bits to the few that are stored in another.
+    for name, weight in module.named_parameters():
+        if name in stored and _STORED_TYPES.get(stored[name][1]) != weight.dtype:
+            with safe_open(stored[name][0], "pt") as shard:
+                weight.data = shard.get_tensor(name).to(weight.device)
+    return module
+
+
+def _stored_tensors(folder: Path) -> dict[str, tuple[Path, str, int]]:
+    """The file, type and number of values of each tensor."""
+    tensors = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        with blame(f"{file}: is damaged", "fetch it again"), safe_open(file, "pt") as shard:
+            for name in shard.keys():  # noqa: SIM118 (not a dict)
+                tensor = shard.get_slice(name)
+                tensors[name] = file, tensor.get_dtype(), math.prod(tensor.get_shape())
+    if not tensors:
+        raise InputError(f"{folder}: has no weights in .safetensors files")
+    return tensors

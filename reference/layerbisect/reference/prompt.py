@@ -1,0 +1,48 @@
+"""A request as the model sees it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+Region = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the upright picture
+WHOLE: Region = (0.0, 0.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Crop:
+    """A part of a picture, and the grid of image rows that it becomes. Rows that form no grid have no region."""
+
+    picture: int
+    rows: int
+    columns: int
+    region: Region | None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: Tensor
+    is_image: Tensor  # for each row, whether an image row replaces its embedding
+    inputs: dict[str, Any] = field(default_factory=dict)  # the other arguments of the model's forward
+    pixels: Tensor | None = None
+    crops: list[Crop] = field(default_factory=list)  # in prompt order
+
+    # What --inputs-from supplies in place of the model's own.
+    positions: Tensor | None = None
+    pooled: Tensor | None = None
+    deepstack: list[Tensor] = field(default_factory=list)
+    decode_ids: list[int] = field(default_factory=list)
+
+    def image_spans(self) -> list[dict[str, Any]]:
+        """The crops as the manifest lists them."""
+        image_rows = self.is_image.nonzero().flatten().tolist()
+        spans, taken = [], 0
+        for crop in self.crops:
+            spans.append(vars(crop) | {"start": image_rows[taken]})
+            taken += crop.rows * crop.columns
+        return spans
+
+
+def cells(rows: int, columns: int) -> list[Region]:
+    """The regions of a grid of slices, row by row."""
+    return [(x / columns, y / rows, (x + 1) / columns, (y + 1) / rows) for y in range(rows) for x in range(columns)]

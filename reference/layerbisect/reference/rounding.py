@@ -1,0 +1,71 @@
+"""Low-precision arithmetic, computed in f32 so that it is fast on any CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+BLOCK = 32
+HALF_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+_PRODUCTS = {
+    functional.linear,
+    functional.conv1d,
+    functional.conv2d,
+    functional.conv3d,
+    functional.scaled_dot_product_attention,
+    torch.matmul,
+    torch.bmm,
+    Tensor.matmul,
+    Tensor.__matmul__,
+}
+
+
+def q8(values: Tensor) -> Tensor:
+    """A round trip through llama.cpp's Q8_0: each block has an f16 scale, and its largest value becomes ±127."""
+    blocks = values.float().unflatten(-1, (-1, BLOCK))
+    scale = blocks.abs().amax(-1, keepdim=True) / 127
+    scaled = blocks * _inverse(scale)
+    steps = scaled.abs().add_(0.5).floor_().copysign_(scaled)  # halves go away from zero
+    return steps.mul_(scale.half().float()).flatten(-2)
+
+
+def q4(values: Tensor) -> Tensor:
+    """A round trip through Q4_0: the value that is furthest from zero becomes -8, and the others -8 to 7."""
+    blocks = values.float().unflatten(-1, (-1, BLOCK))
+    scale = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
+    steps = (blocks * _inverse(scale)).add_(8.5).floor_().clamp_(max=15).sub_(8)
+    return steps.mul_(scale.half().float()).flatten(-2)
+
+
+QUANTISERS = {"q8": q8, "q4": q4}
+
+
+def _inverse(scale: Tensor) -> Tensor:
+    return torch.where(scale == 0, 0, 1 / scale)
+
+
+class ProductsInF32(TorchFunctionMode):
+    """Computes each half-precision matrix product in f32 and rounds the result.
+
+    That is what GPU kernels do. The CPU's own half-precision kernels can be ten times slower than f32.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in _PRODUCTS or not args or not _is_half_on_cpu(args[0]):
+            return function(*args, **kwargs)
+        widened = function(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+        return widened.to(args[0].dtype)
+
+
+def _is_half_on_cpu(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and value.dtype in HALF_TYPES.values()
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if _is_half_on_cpu(value) else value

@@ -1,0 +1,152 @@
+"""Runs requests on one model, which is loaded when the first of them needs it."""
+
+import os
+import subprocess
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from .._version import __version__
+from . import builtin, forward
+from .checkpoint import Checkpoint
+from .devices import device_map
+from .errors import InputError, blame, notice
+from .families import open_family
+from .floors import measure_floors
+from .forward import Rows
+from .given import Given
+from .model import Model
+from .options import Options
+from .prompt import Prompt
+from .record import Record, decode, refuse_non_finite
+from .request import Request
+
+
+class Session:
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        if "TRANSFORMERS_VERBOSITY" not in os.environ:  # it warns of slow kernels, and repeats our own errors
+            transformers.logging.set_verbosity_error()
+        self.checkpoint, self.options = checkpoint, options
+        self.device_map = device_map(options.device)
+        self.family = open_family(checkpoint, options.trust_remote_code)
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(self.family, self.device_map, self.options.weight_budget)
+
+    def prepare(self, request: Request) -> Prompt:
+        """Makes the model's inputs, and refuses those that it can't run."""
+        prompt = self._given_prompt(request.given) if request.given else self.family.prepare(request)
+        rows, steps, config = len(prompt.ids), request.options.decode, self.family.text_config
+        if rows == 0:
+            raise InputError("--prompt gives no tokens")
+        if rows + steps > (context := getattr(config, "max_position_embeddings", None) or rows + steps):
+            asked = f"{rows} rows" + (f" and --decode {steps}" if steps else "")
+            raise InputError(f"the prompt's {asked} are past the model's context length of {context}; shorten it")
+        if (largest := int(prompt.ids.max())) >= config.vocab_size:
+            raise InputError(f"{self.checkpoint.name}: its tokenizer gives id {largest}, past the config's vocab_size")
+        if request.options.tower_mask != "auto" and self.checkpoint.generation is None:
+            notice("--tower-mask has no effect: this model's tower never pads a crop")
+        return prompt
+
+    def run(self, request: Request, prompt: Prompt) -> list[str]:
+        """Gives the lines for stdout."""
+        options = request.options
+        calls = self._dump(request, prompt, Path(options.dump)) if options.dump else self._forward(options, prompt)
+        lines = []
+        if options.rows_argmax:
+            lines.append("rows-argmax: " + " ".join(map(str, calls[0].argmax.tolist())))
+        if options.decode:
+            lines.append(decode(self.family.tokenizer, calls[1].ids.tolist()))
+        rows, values = len(prompt.ids), int(prompt.is_image.sum()) * self.family.text_config.hidden_size
+        if options.dump:
+            lines.append(f"dumped {rows} ids, 3 x {rows} positions and {values} row values to {options.dump}")
+        if not lines:
+            token = int(calls[0].argmax[-1])
+            lines.append(f"ran {rows} rows; the next token is {token} {decode(self.family.tokenizer, [token])!r}")
+        return lines
+
+    def _given_prompt(self, given: Given) -> Prompt:
+        vocabulary, width = self.family.text_config.vocab_size, self.family.text_config.hidden_size
+        ids = torch.tensor(given.ids("ids", vocabulary))
+        is_image = torch.isin(ids, torch.tensor(self.family.placeholder_ids(), dtype=torch.long))
+        rows = int(is_image.sum())
+        pooled = given.image_rows("pooled", rows, width) if rows else None
+        if rows and pooled is None:
+            notice(f"{given.path} has no pooled, so its {rows} placeholders keep their token embedding")
+        deepstack = [] if pooled is None else given.deepstack(self.family.deepstack_sets(), rows, width)
+        return Prompt(
+            ids,
+            is_image & (pooled is not None),
+            positions=torch.from_numpy(given.positions(len(ids))),
+            pooled=None if pooled is None else torch.tensor(pooled),
+            deepstack=list(map(torch.tensor, deepstack)),
+            decode_ids=given.ids("decode.ids", vocabulary),
+        )
+
+    def _forward(self, options: Options, prompt: Prompt, record: Record | None = None) -> list[Rows]:
+        with blame(f"{self.checkpoint.name}: its forward failed"):
+            calls = forward.run(self.model, prompt, options.decode, record.take if record else lambda *_: None)
+        for call in calls:
+            refuse_non_finite("final_norm", call.final_norm)
+        return calls
+
+    def _dump(self, request: Request, prompt: Prompt, folder: Path) -> list[Rows]:
+        options = request.options
+        needs_weights = (
+            options.rows_argmax or options.decode or not options.taps.only_from("ids", "positions", "pixels")
+        )
+        # Whatever can fail on bad input comes before the writer, which removes the earlier dump.
+        model = self.model if needs_weights else None
+        known_early = {} if model else self._without_forward(prompt)
+        with Record(folder, options.taps) as record:
+            for tap, values in known_early.items():
+                record.take(tap, values)
+            calls = self._forward(options, prompt, record) if model else []
+            record.manifest |= self._describe(request, prompt, record)
+            record.manifest["floors"] = self._floors(options, prompt, calls, record) if model else {}
+        return calls
+
+    def _without_forward(self, prompt: Prompt) -> dict[str, torch.Tensor]:
+        with blame(f"{self.checkpoint.name}: can't work out the positions"):
+            positions = self.family.positions(prompt) if prompt.positions is None else prompt.positions
+        taps = {"ids": prompt.ids, "positions": positions}
+        return taps if prompt.pixels is None else taps | {"pixels": prompt.pixels}
+
+    def _floors(self, options: Options, prompt: Prompt, calls: list[Rows], record: Record) -> dict[str, Any]:
+        if options.floor and self.model.is_offloaded:
+            notice("part of the model is offloaded from the GPUs, so no floor is measured")
+            return {}
+        with blame(f"{self.checkpoint.name}: its forward failed at low precision", "--floor none skips that run"):
+            return {low: measure_floors(self.model, prompt, calls, record, low) for low in options.floor}
+
+    def _describe(self, request: Request, prompt: Prompt, record: Record) -> dict[str, Any]:
+        libraries = {name: version(name) for name in ("torch", "transformers", "torchvision", "pillow")}
+        return {
+            "program": "reference",
+            "versions": {"layerbisect": __version__} | libraries,
+            "commit": _commit(),
+            "model": self.checkpoint.name,
+            "architecture": self.checkpoint.architecture,
+            "request": request.describe(record.keep_pictures(request.pictures + request.frames)),
+            "chunk": 0,
+            "device": self.options.device if self.device_map else "cpu",
+            "weights": None,
+            "tokens": record.token_texts(self.family.tokenizer),
+            "image_spans": prompt.image_spans(),
+        }
+
+
+def _commit() -> str | None:
+    """The checkout's commit, where the package runs from one."""
+    if not (builtin.CHECKOUT / ".git").exists():
+        return None
+    try:
+        command = ["git", "-C", str(builtin.CHECKOUT), "rev-parse", "--short", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
