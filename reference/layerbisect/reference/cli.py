@@ -1,5 +1,7 @@
 """Wires the program together, and turns failures into one line and an exit code."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -39,8 +41,12 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
     checkpoint = find_checkpoint(options.model, options.trust_remote_code)
     requests = {name: read_request(case, checkpoint) for name, case in cases.items()}
 
+    gc.disable()  # importing torch and transformers makes millions of objects, and no garbage worth the search
     from .session import Session
 
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or extension modules report leaks
+    gc.enable()
     session = Session(checkpoint, options)
     prompts = {name: session.prepare(request) for name, request in requests.items()}
     for name, request in requests.items():

@@ -25,9 +25,8 @@ class Hooks:
 
         for index, layer in enumerate(model.tower):
             if index == 0:
-                self._before(layer, lambda rows: sink("vision.embed", model.family.tower_rows(model.module, rows)))
-            name = f"vision.layer.{index}.out"
-            self._after(layer, lambda rows, name=name: sink(name, model.family.tower_rows(model.module, rows)))
+                self._before(layer, self._patches("vision.embed"))
+            self._after(layer, self._patches(f"vision.layer.{index}.out"))
         stack.enter_context(model.decoder.register_forward_pre_hook(self._enter_decoder, with_kwargs=True))
         self._before(model.layers[0], self._embed)
         for index, layer in enumerate(model.layers):
@@ -49,6 +48,17 @@ class Hooks:
             take(output if isinstance(output, Tensor) else output[0])
 
         self.stack.enter_context(module.register_forward_hook(hook))
+
+    def _patches(self, tap: str) -> Callable[[Tensor], None]:
+        """Takes a tower's rows without their padding, over as many calls as the tower needs."""
+        counts = iter(self.prompt.patch_counts)
+
+        def take(crops: Tensor) -> None:
+            if self.prompt.patch_counts:
+                crops = torch.cat([crop[: next(counts)] for crop in crops])
+            self.sink(tap, crops.flatten(0, -2))
+
+        return take
 
     def _enter_decoder(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if self.prompt.pooled is not None and not self.decoding:

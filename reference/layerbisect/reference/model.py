@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._layers import text_layers, tower_layers
 from .errors import InputError, blame, notice
-from .families import Family
+from .families.base import Family
 from .rounding import BLOCK, HALF_TYPES, QUANTISERS, ProductsInF32, q8
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .errors import InputError, blame, read_bytes
 from .options import MAX_PIXELS
@@ -50,7 +50,7 @@ def open_image(data: bytes, name: str) -> Image.Image:
             return Image.open(io.BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError as error:
         raise InputError(f"{name}: has more than the limit of {MAX_PIXELS:,} pixels; scale it down") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise InputError(f"{name}: is not a picture in one of the formats {', '.join(FORMATS)}") from error
 
 

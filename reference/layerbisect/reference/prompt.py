@@ -26,6 +26,7 @@ class Prompt:
     inputs: dict[str, Any] = field(default_factory=dict)  # the other arguments of the model's forward
     pixels: Tensor | None = None
     crops: list[Crop] = field(default_factory=list)  # in prompt order
+    patch_counts: list[int] = field(default_factory=list)  # of each crop, where the tower pads them into a batch
 
     # What --inputs-from supplies in place of the model's own.
     positions: Tensor | None = None

@@ -29,7 +29,7 @@ def q8(values: Tensor) -> Tensor:
     scale = blocks.abs().amax(-1, keepdim=True) / 127
     scaled = blocks * _inverse(scale)
     steps = scaled.abs().add_(0.5).floor_().copysign_(scaled)  # halves go away from zero
-    return steps.mul_(scale.half().float()).flatten(-2)
+    return _restored(steps, scale)
 
 
 def q4(values: Tensor) -> Tensor:
@@ -37,10 +37,14 @@ def q4(values: Tensor) -> Tensor:
     blocks = values.float().unflatten(-1, (-1, BLOCK))
     scale = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
     steps = (blocks * _inverse(scale)).add_(8.5).floor_().clamp_(max=15).sub_(8)
-    return steps.mul_(scale.half().float()).flatten(-2)
+    return _restored(steps, scale)
 
 
 QUANTISERS = {"q8": q8, "q4": q4}
+
+
+def _restored(steps: Tensor, scale: Tensor) -> Tensor:
+    return steps.mul_(scale.half().float()).flatten(-2)
 
 
 def _inverse(scale: Tensor) -> Tensor:

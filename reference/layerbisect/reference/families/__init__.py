@@ -8,6 +8,7 @@ from .base import Family
 from .idefics3 import Idefics3
 from .minicpm import MiniCPM
 from .qwen import Qwen
+from .resampler.family import ResamplerFamily
 from .vision import VisionFamily
 
 _VISION: dict[str, type[Family]] = {
@@ -19,11 +20,13 @@ _VISION: dict[str, type[Family]] = {
     "qwen3_vl": Qwen,
 }
 _TEXT = ("llama", "qwen2", "qwen3", "qwen3_5_text")
-_KNOWN = (*_VISION, *_TEXT)
+_KNOWN = (*_VISION, "minicpmv", "minicpmo", *_TEXT)
 
 
 def open_family(checkpoint: Checkpoint, trust_remote_code: bool) -> Family:
     architecture = checkpoint.architecture
+    if checkpoint.generation:
+        return ResamplerFamily(checkpoint, trust_remote_code, known=True)
     if architecture not in CONFIG_MAPPING and not (trust_remote_code and "auto_map" in checkpoint.config):
         raise InputError(
             f"{checkpoint.name}: has the unknown architecture {architecture!r}. Supported: {', '.join(_KNOWN)}, and "

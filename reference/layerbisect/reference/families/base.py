@@ -1,6 +1,7 @@
 """A text-only transformers model, and the base of every other family."""
 
 import inspect
+from collections.abc import Iterable, Set
 from typing import Any, ClassVar
 
 import torch
@@ -66,15 +67,21 @@ class Family:
                 output_loading_info=True,
                 **self.local,
             )
-        for name, found, wanted in sorted(report["mismatched_keys"]):
-            raise InputError(f"{folder}: {name} has shape {list(found)}, but the config wants {list(wanted)}")
-        if report["missing_keys"]:
-            raise InputError(f"{folder}: lacks {_some(report['missing_keys'])}")
-        if unused := report["unexpected_keys"]:
-            if self.known:
-                raise InputError(f"{folder}: nothing in the model that its config describes reads {_some(unused)}")
-            notice(f"the model does not read {_some(unused)}")
+        self.check_tensors(report["mismatched_keys"], report["missing_keys"], report["unexpected_keys"])
         return model
+
+    def check_tensors(self, misshapen: Iterable[tuple[str, Any, Any]], missing: Set[str], unused: Set[str]) -> None:
+        """Left alone, transformers would fill the gaps with random weights."""
+        folder = self.checkpoint.folder
+        if first := min(misshapen, default=None):
+            name, found, wanted = first
+            raise InputError(f"{folder}: {name} has shape {list(found)}, but the config wants {list(wanted)}")
+        if missing:
+            raise InputError(f"{folder}: lacks {_some(missing)}")
+        if unused and self.known:
+            raise InputError(f"{folder}: nothing in the model that its config describes reads {_some(unused)}")
+        if unused:
+            notice(f"the model does not read {_some(unused)}")
 
     def language_model(self, model: Any) -> Any:
         """The module that takes ids and a cache, and gives logits."""
@@ -82,10 +89,6 @@ class Family:
 
     def prefill(self, model: Any, inputs: dict[str, Any]) -> Any:
         return model(**inputs)
-
-    def tower_rows(self, model: Any, output: Tensor) -> Tensor:
-        """A tower layer's output as patches x width."""
-        return output.flatten(0, -2)
 
     def positions(self, prompt: Prompt) -> Tensor:
         """The positions that the forward would use, without loading any weights."""
@@ -98,6 +101,6 @@ def accepted(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def _some(names: Any) -> str:
+def _some(names: Set[str]) -> str:
     first, rest = sorted(names)[:4], len(names) - 4
     return ", ".join(first) + (f" and {rest} more tensors" if rest > 0 else "")
