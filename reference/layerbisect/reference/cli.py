@@ -4,7 +4,8 @@ import atexit
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from .._folder import DumpError
 from .errors import InputError, notice
@@ -41,12 +42,9 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
     checkpoint = find_checkpoint(options.model, options.trust_remote_code)
     requests = {name: read_request(case, checkpoint) for name, case in cases.items()}
 
-    gc.disable()  # importing torch and transformers makes millions of objects, and no garbage worth the search
-    from .session import Session
+    with _collector_paused():
+        from .session import Session
 
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # or extension modules report leaks
-    gc.enable()
     session = Session(checkpoint, options)
     prompts = {name: session.prepare(request) for name, request in requests.items()}
     for name, request in requests.items():
@@ -54,3 +52,18 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
             notice(f"case {name}")
         for line in session.run(request, prompts[name]):
             print(line)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch and transformers makes millions of objects that last. Searching them for garbage takes seconds."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or extension modules report leaks
+        gc.enable()

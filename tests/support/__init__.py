@@ -1,0 +1,41 @@
+"""What the tests share: the real programs, the fixtures, and a dump reader that uses none of our code."""
+
+from .dumps import Dump, assert_match, row_errors
+from .files import (
+    DEFAULT_PICTURE,
+    FAMILIES,
+    MODELS,
+    PHOTO,
+    PORTRAIT,
+    ROOT,
+    VIDEO_FAMILIES,
+    VISION_FAMILIES,
+    download,
+    edited_checkpoint,
+    write_frames,
+    write_json,
+)
+from .programs import Result, compare, probe, reference, reference_process
+
+__all__ = [
+    "DEFAULT_PICTURE",
+    "FAMILIES",
+    "MODELS",
+    "PHOTO",
+    "PORTRAIT",
+    "ROOT",
+    "VIDEO_FAMILIES",
+    "VISION_FAMILIES",
+    "Dump",
+    "Result",
+    "assert_match",
+    "compare",
+    "download",
+    "edited_checkpoint",
+    "probe",
+    "reference",
+    "reference_process",
+    "row_errors",
+    "write_frames",
+    "write_json",
+]

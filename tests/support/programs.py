@@ -1,0 +1,58 @@
+"""Runs the real programs. Each function fails the test unless the exit code is `expect` (None: any)."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from .files import ROOT
+
+
+@dataclass(frozen=True)
+class Result:
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+def probe(*arguments, expect=0, **options):
+    """`options` go to subprocess.run."""
+    return _process(ROOT / "target" / "release" / "probe", arguments, expect, options)
+
+
+def compare(*arguments, expect=0, **options):
+    return _process(ROOT / "target" / "release" / "compare", arguments, expect, options)
+
+
+def reference_process(*arguments, expect=0, **options):
+    """The installed command. It spends seconds on imports, so most tests call `reference` instead."""
+    return _process(Path(sys.executable).parent / "reference", arguments, expect, options)
+
+
+def reference(*arguments, expect=0):
+    """The command's own main(), in this process."""
+    from layerbisect.reference.cli import main
+
+    with contextlib.redirect_stdout(io.StringIO()) as stdout, contextlib.redirect_stderr(io.StringIO()) as stderr:
+        code = main([str(argument) for argument in arguments])
+    return _checked(Result(code, stdout.getvalue(), stderr.getvalue()), ["reference", *arguments], expect)
+
+
+def _process(program, arguments, expect, options):
+    command = [str(word) for word in (program, *arguments)]
+    done = subprocess.run(command, capture_output=True, **{"timeout": 600} | options)
+    return _checked(Result(done.returncode, done.stdout.decode(), done.stderr.decode()), command, expect)
+
+
+def _checked(result, command, expect):
+    told = f"{' '.join(map(str, command))}\nexit {result.code}\n{result.stdout[-3000:]}\n{result.stderr[-3000:]}"
+    if expect not in (None, result.code) or "Traceback" in result.stderr or "panicked" in result.stderr:
+        raise AssertionError(told)
+    return result
