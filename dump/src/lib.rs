@@ -8,17 +8,22 @@ compile_error!("dumps are little-endian and are used in place, so big-endian mac
 mod error;
 mod import;
 mod manifest;
+mod name_map;
 mod positions;
 mod precision;
 mod reader;
+mod scan;
 mod side;
 mod tap;
 mod tap_set;
 mod tensor;
+mod text;
 mod writer;
 
 pub use error::{Error, Result};
+pub use import::log::{Excerpt, Shown};
 pub use manifest::{ArgmaxFloor, Floor, ImageSpan, Manifest, Request, RowFloor, Spread};
+pub use name_map::NameMap;
 pub use precision::Precision;
 pub use reader::Dump;
 pub use side::{TOP_K, TopK};

@@ -157,7 +157,7 @@ fn parse_json(bytes: &[u8]) -> Result<Value, String> {
     if bytes.len() > MAX_BYTES {
         return Err(format!("is larger than the {} MB that a manifest may take", MAX_BYTES >> 20));
     }
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+    serde_json::from_str(&crate::text::decode(bytes))
         .map_err(|error| format!("is not valid JSON ({error}); dump again, or delete it to read the taps without it"))
 }
 

@@ -1,65 +1,112 @@
 //! Maps a dump and checks its structure. Values are not looked at: a NaN is for `compare` to report.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use ndarray::Array2;
 
 use crate::error::{Error, InFile, Result};
+use crate::import::names::Slot;
 use crate::manifest::MANIFEST_FILE;
+use crate::scan::{Contents, scan};
 use crate::side::{self, TopK, UNFINISHED_FILE};
 use crate::tensor::{Bytes, element_count};
-use crate::{Dtype, Manifest, Site, Tap, Tensor, import, positions};
+use crate::{Dtype, Excerpt, Manifest, NameMap, Site, Tap, Tensor};
+
+/// No model adds picture rows after more layers than this.
+const MOST_DEEPSTACK_SETS: usize = 256;
 
 /// An open dump.
 #[derive(Debug)]
 pub struct Dump {
     path: PathBuf,
     manifest: Option<Manifest>,
-    taps: BTreeMap<Tap, Tensor>,
-    side: BTreeMap<String, Tensor>,
+    contents: Contents,
 }
 
 impl Dump {
+    /// Opens a folder, or one archive or log.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &NameMap::default())
+    }
+
+    /// As [`open`](Self::open), with the user's own names.
+    pub fn open_with(path: impl AsRef<Path>, map: &NameMap) -> Result<Self> {
         let path = path.as_ref();
-        if path.join(UNFINISHED_FILE).exists() {
-            return Err(Error::new(path, "is unfinished: its writer is still running or was interrupted; dump again"));
-        }
+        refuse_unfinished(path)?;
         let manifest_path = path.join(MANIFEST_FILE);
         let manifest = match manifest_path.exists() {
             true => Some(Manifest::parse(&Bytes::map(&manifest_path)?).in_file(&manifest_path)?),
             false => None,
         };
-        let mut dump = Self { path: path.to_owned(), manifest, taps: BTreeMap::new(), side: BTreeMap::new() };
-        for entry in path.read_dir().in_file(path)? {
-            dump.add_file(&entry.in_file(path)?.path())?;
+        let mut contents = scan(path, map)?;
+        // A writer may have started in the meantime.
+        refuse_unfinished(path)?;
+        for (slot, tensor) in &mut contents.tensors {
+            let name = match slot {
+                Slot::Tap(tap) => tap.to_string(),
+                Slot::TopK(name) => (*name).to_owned(),
+                Slot::Deepstack => continue,
+            };
+            if let Some(shape) = manifest.as_ref().and_then(|manifest| manifest.shapes.get(&name)) {
+                apply_shape(tensor, shape, *slot)?;
+            }
         }
+        let mut dump = Self { path: path.to_owned(), manifest, contents };
+        dump.split_deepstack(None)?;
         Ok(dump)
     }
 
-    fn add_file(&mut self, path: &Path) -> Result<()> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let Some((stem, suffix)) = name.rsplit_once('.') else { return Ok(()) };
-        let tap = stem.parse::<Tap>().ok();
-        let origin = path.display().to_string();
-        let mut tensor = match Dtype::from_suffix(suffix) {
-            _ if tap.is_none() && !side::is_top_k(stem) => return Ok(()),
-            Some(dtype) => Tensor::bare(Bytes::map(path)?, dtype, origin)?,
-            None if suffix == "npy" => import::npy::read(&Bytes::map(path)?, origin)?,
-            None => return Ok(()),
+    /// Splits one `deepstack` tensor that holds every set. A set has the size of `pooled`, or else `set_len` values.
+    pub fn split_deepstack(&mut self, set_len: Option<usize>) -> Result<()> {
+        let Some(set_len) = self.tensor(Site::Pooled).map(Tensor::len).or(set_len) else { return Ok(()) };
+        let Some(all) = self.contents.tensors.remove(&Slot::Deepstack).filter(|all| !all.is_empty()) else {
+            return Ok(());
         };
-        if let Some(shape) = self.manifest.as_ref().and_then(|manifest| manifest.shapes.get(stem)) {
-            if element_count(shape) != Some(tensor.len()) {
-                return Err(Error::new(path, format!("does not hold the shape {shape:?} that the manifest gives")));
-            }
-            tensor.shape = Some(shape.clone());
+        if !all.len().is_multiple_of(set_len) || all.len() / set_len > MOST_DEEPSTACK_SETS {
+            let problem = format!("{} values are not whole deepstack sets of {set_len}, the size of pooled", all.len());
+            return Err(Error::new(all.origin(), problem));
         }
-        let earlier = match tap {
-            Some(tap) => self.taps.insert(tap, tensor),
-            None => self.side.insert(stem.to_owned(), tensor),
-        };
-        earlier.map_or(Ok(()), |other| Err(Error::new(path, format!("{} holds the same tap", other.origin()))))
+        let bytes = set_len * all.dtype.size();
+        for (set, data) in (0..).map_while(|set| Some((set, all.data.slice(set * bytes, bytes)?))) {
+            let tensor = Tensor { data, shape: None, ..all.clone() };
+            if let Some(other) = self.contents.tensors.insert(Slot::Tap(Site::Deepstack(set).into()), tensor) {
+                return Err(Error::new(
+                    all.origin(),
+                    format!("holds the same tap as {}; remove one of them", other.origin()),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a tap another name. A tap that already has that name stays, and this one is dropped.
+    pub fn rename(&mut self, from: Tap, to: Tap) {
+        if let Some(tensor) = self.contents.tensors.remove(&Slot::Tap(from)) {
+            self.contents.notices.push(format!("{} was read as {to}", tensor.origin()));
+            self.contents.tensors.entry(Slot::Tap(to)).or_insert(tensor);
+        }
+    }
+
+    /// Whether nothing in it was understood.
+    pub fn is_empty(&self) -> bool {
+        self.contents.tensors.is_empty() && self.contents.excerpts.is_empty()
+    }
+
+    /// The files and archive entries that were not understood.
+    pub fn ignored(&self) -> Vec<String> {
+        let unsplit = self.contents.tensors.get(&Slot::Deepstack);
+        let unsplit = unsplit.map(|all| format!("{} (no pooled tap gives the size of a set)", all.origin()));
+        self.contents.ignored.iter().cloned().chain(unsplit).collect()
+    }
+
+    /// What had to be assumed to read it.
+    pub fn notices(&self) -> &[String] {
+        &self.contents.notices
+    }
+
+    /// The taps that are known only from a print-out.
+    pub fn excerpts(&self) -> impl Iterator<Item = (Tap, &Excerpt)> {
+        self.contents.excerpts.iter().map(|(tap, excerpt)| (*tap, excerpt))
     }
 
     pub fn path(&self) -> &Path {
@@ -72,12 +119,12 @@ impl Dump {
 
     /// The taps that are there, in the order that data flows.
     pub fn taps(&self) -> impl Iterator<Item = Tap> {
-        self.taps.keys().copied()
+        self.contents.tensors.keys().filter_map(|slot| if let Slot::Tap(tap) = slot { Some(*tap) } else { None })
     }
 
     /// A tap as it is stored.
     pub fn tensor(&self, tap: impl Into<Tap>) -> Option<&Tensor> {
-        self.taps.get(&tap.into())
+        self.contents.tensors.get(&Slot::Tap(tap.into()))
     }
 
     /// `ids`, `argmax` or their decode taps.
@@ -89,7 +136,7 @@ impl Dump {
     pub fn positions(&self, decode: bool) -> Result<Option<Array2<i64>>> {
         let Some(tensor) = self.tensor(Site::Positions.tap(decode)) else { return Ok(None) };
         let rows = self.tensor(Site::Ids.tap(decode)).map(Tensor::len);
-        let planes = positions::three_planes(tensor, rows).ok_or_else(|| {
+        let planes = tensor.position_planes(rows).ok_or_else(|| {
             let problem = format!("{} values are not 1, 3 or 4 planes of {} rows", tensor.len(), rows.unwrap_or(0));
             Error::new(tensor.origin(), problem)
         })?;
@@ -110,7 +157,7 @@ impl Dump {
 
     /// Each row's best tokens, if the dump kept them.
     pub fn top_k(&self, decode: bool) -> Option<TopK> {
-        let [ids, logits] = side::top_k_names(decode).map(|name| self.side.get(name));
+        let [ids, logits] = side::top_k_names(decode).map(|name| self.contents.tensors.get(&Slot::TopK(name)));
         let (ids, logits) = (ids?, logits?);
         let shape = (ids.len() / side::TOP_K, side::TOP_K);
         Some(TopK {
@@ -124,4 +171,37 @@ impl Dump {
         let names = self.manifest.iter().flat_map(|manifest| &manifest.request.pictures);
         names.map(|name| self.path.join(name)).collect()
     }
+}
+
+fn refuse_unfinished(path: &Path) -> Result<()> {
+    match path.join(UNFINISHED_FILE).exists() {
+        true => Err(Error::new(path, "is unfinished: its writer is still running or was interrupted; dump again")),
+        false => Ok(()),
+    }
+}
+
+/// Gives a headerless tensor the manifest's shape. Padding, the last row alone and a wrong type suffix pass, since
+/// `compare` has more to say about those.
+fn apply_shape(tensor: &mut Tensor, shape: &[usize], slot: Slot) -> Result<()> {
+    let is_positions = matches!(slot, Slot::Tap(Tap { site: Site::Positions, .. }));
+    if tensor.shape.is_some() || is_positions && element_count(shape) != Some(tensor.len()) {
+        return Ok(());
+    }
+    let width = if let [_, .., width] = shape { *width } else { 1 };
+    let is_whole_rows = width > 0 && tensor.len().is_multiple_of(width);
+    let fits = |count: usize, dtype: Dtype| count.checked_mul(dtype.size()) == Some(tensor.data.len());
+    tensor.shape = match element_count(shape) {
+        Some(count) if count == tensor.len() => Some(shape.to_vec()),
+        Some(count) if is_whole_rows && (tensor.len() > count || tensor.len() == width) => {
+            Some(vec![tensor.len() / width, width])
+        }
+        Some(count) if Dtype::SUFFIXES.into_iter().any(|dtype| fits(count, dtype)) => None,
+        _ => {
+            let (len, shape) = (tensor.len(), &shape[..shape.len().min(8)]);
+            let problem =
+                format!("holds {len} values, not the shape {shape:?} that {MANIFEST_FILE} gives; is it cut short?");
+            return Err(Error::new(tensor.origin(), problem));
+        }
+    };
+    Ok(())
 }

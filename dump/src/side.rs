@@ -20,8 +20,8 @@ pub(crate) fn top_k_names(decode: bool) -> [&'static str; 2] {
     if decode { ["decode.topk.ids", "decode.topk.logits"] } else { ["topk.ids", "topk.logits"] }
 }
 
-pub(crate) fn is_top_k(stem: &str) -> bool {
-    [false, true].into_iter().flat_map(top_k_names).any(|name| name == stem)
+pub(crate) fn top_k_name(stem: &str) -> Option<&'static str> {
+    [false, true].into_iter().flat_map(top_k_names).find(|&name| name == stem)
 }
 
 /// Whether `stem` is `picture.K`.

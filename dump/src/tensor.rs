@@ -47,7 +47,12 @@ impl Dtype {
     }
 
     pub(crate) fn from_suffix(suffix: &str) -> Option<Self> {
-        Self::SUFFIXES.into_iter().find(|dtype| dtype.to_string() == suffix)
+        Self::from_name(suffix).filter(|dtype| Self::SUFFIXES.contains(dtype))
+    }
+
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
+        let others = [Self::I8, Self::I16, Self::U8, Self::U16, Self::U32, Self::U64];
+        Self::SUFFIXES.into_iter().chain(others).find(|dtype| dtype.to_string() == name)
     }
 
     /// One little-endian element. Ids and positions are far below 2^53, so nothing that matters is rounded.
@@ -136,6 +141,10 @@ impl Tensor {
         Ok(Self { data, dtype, shape: None, origin })
     }
 
+    pub(crate) fn of_integers(values: &[i64], origin: String) -> Self {
+        Self { data: bytemuck::cast_slice(values).to_vec().into(), dtype: Dtype::I64, shape: None, origin }
+    }
+
     pub fn dtype(&self) -> Dtype {
         self.dtype
     }
@@ -176,6 +185,11 @@ impl Tensor {
         self.values(0..self.len()).map(|value| value as i64).collect()
     }
 
+    /// Positions as the t, h and w planes of the first `rows` rows, or of all. None if no layout has that many.
+    pub fn position_planes(&self, rows: Option<usize>) -> Option<ndarray::Array2<i64>> {
+        crate::positions::three_planes(self, rows)
+    }
+
     /// The same bytes read as another type, with no shape.
     pub fn retyped(&self, dtype: Dtype) -> Option<Self> {
         Self::bare(self.data.clone(), dtype, self.origin.clone()).ok()
@@ -192,7 +206,9 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// The number of elements in `shape`, unless it overflows.
+/// The number of elements in `shape`, unless it has absurdly many axes or any product of them overflows.
 pub(crate) fn element_count(shape: &[usize]) -> Option<usize> {
-    shape.iter().try_fold(1usize, |count, &axis| count.checked_mul(axis))
+    const MOST_AXES: usize = 16;
+    let bound = shape.iter().try_fold(1usize, |count, &axis| count.checked_mul(axis.max(1)));
+    (bound.is_some() && shape.len() <= MOST_AXES).then(|| shape.iter().product())
 }

@@ -169,5 +169,5 @@ fn is_dump_file(name: &str) -> bool {
     let is_tensor = suffix == "npy" || Dtype::from_suffix(suffix).is_some();
     name == MANIFEST_FILE
         || side::is_picture(stem)
-        || is_tensor && (stem.parse::<Tap>().is_ok() || side::is_top_k(stem))
+        || is_tensor && (stem.parse::<Tap>().is_ok() || side::top_k_name(stem).is_some())
 }

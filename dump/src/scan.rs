@@ -1,0 +1,167 @@
+//! Finds what a dump's files hold. Whatever is not understood is listed, never dropped.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::error::{Error, InFile, Result};
+use crate::import::log::{self, Excerpt, Log};
+use crate::import::names::{self, Slot};
+use crate::import::{self, Form};
+use crate::manifest::MANIFEST_FILE;
+use crate::tensor::Bytes;
+use crate::{Dtype, NameMap, Site, Tap, Tensor, side};
+
+#[derive(Debug, Default)]
+pub(crate) struct Contents {
+    pub tensors: BTreeMap<Slot, Tensor>,
+    pub excerpts: BTreeMap<Tap, Excerpt>,
+    pub ignored: Vec<String>,
+    pub notices: Vec<String>,
+}
+
+struct Scanner<'a> {
+    map: &'a NameMap,
+    contents: Contents,
+    logs: Vec<(String, Log)>,
+}
+
+/// `path` is a folder, or one file.
+pub(crate) fn scan(path: &Path, map: &NameMap) -> Result<Contents> {
+    let mut files = vec![path.to_owned()];
+    if path.metadata().in_file(path)?.is_dir() {
+        files = path.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()).in_file(path)?;
+        files.sort();
+    } else {
+        // Says so if it is a pipe or a device, whatever its name.
+        Bytes::map(path)?;
+    }
+    let mut scanner = Scanner { map, contents: Contents::default(), logs: Vec::new() };
+    files.iter().try_for_each(|file| scanner.add_file(file))?;
+    scanner.add_logs()?;
+    Ok(scanner.contents)
+}
+
+impl Scanner<'_> {
+    fn add_file(&mut self, path: &Path) -> Result<()> {
+        let (name, shown) = (path.file_name().unwrap_or_default().to_string_lossy(), path.display().to_string());
+        let (stem, suffix) = name.rsplit_once('.').unwrap_or((&name, ""));
+        if name == MANIFEST_FILE || side::is_picture(stem) {
+            return Ok(());
+        }
+        let saved = names::saved_by_llama_debug(&name)
+            .map(|site| (Slot::Tap(site.into()), Some(if site.is_integer() { Dtype::I32 } else { Dtype::F32 })));
+        let own = self.map.resolve(&name, stem).or(saved);
+        let form = match (Form::from_suffix(suffix), own) {
+            (None | Some(Form::Bare(_)), Some((_, Some(dtype)))) => Some(Form::Bare(dtype)),
+            (form, _) => form,
+        };
+        match form.filter(|_| !name.starts_with('.') && !path.is_dir()) {
+            Some(Form::Log) => self.logs.push((shown, log::parse(&Bytes::map(path)?))),
+            Some(form) if form.is_archive() || own.is_some() => return self.add_entries(path, form, stem, own),
+            None if own.is_some() && path.is_file() && !name.starts_with('.') => {
+                self.contents
+                    .ignored
+                    .push(format!("{shown} (no type: end its name in .f32 or the like, or give one with --map)"));
+            }
+            _ => self.contents.ignored.push(shown),
+        }
+        Ok(())
+    }
+
+    /// `own` is what the file's name says that it holds.
+    fn add_entries(&mut self, path: &Path, form: Form, stem: &str, own: Option<(Slot, Option<Dtype>)>) -> Result<()> {
+        let map = self.map;
+        let named = |entry: &str| {
+            let nested = format!("{stem}.{entry}");
+            map.resolve(entry, entry).or_else(|| map.resolve(&nested, &nested))
+        };
+        let entries = import::read(path, form, &|entry| own.is_some() || named(entry).is_some())?;
+        let (shown, is_alone) = (path.display().to_string(), entries.len() == 1);
+        if entries.iter().all(|(_, tensor)| tensor.is_none()) {
+            let first = entries.first().map(|(name, _)| name).filter(|name| !name.is_empty());
+            let example = first.map(|name| format!(", starting with {name}")).unwrap_or_default();
+            self.contents.ignored.push(format!("{shown} (no entry is a tensor with a tap's name{example})"));
+            return Ok(());
+        }
+        for (entry, tensor) in entries {
+            match (own.filter(|_| is_alone).or_else(|| named(&entry)), tensor) {
+                (Some((slot, dtype)), Some(tensor)) => self.insert(slot, with_type(tensor, dtype)?)?,
+                _ => self.contents.ignored.push(import::entry_origin(&shown, &entry)),
+            }
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, slot: Slot, tensor: Tensor) -> Result<()> {
+        let origin = tensor.origin.clone();
+        match self.contents.tensors.insert(slot, tensor) {
+            Some(other) => {
+                Err(Error::new(origin, format!("holds the same tap as {}; remove one of them", other.origin)))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Logs come last, and give only the taps that no file holds.
+    fn add_logs(&mut self) -> Result<()> {
+        let [ids, argmax] = [Site::Ids, Site::Argmax].map(|site| Slot::Tap(site.into()));
+        let has_argmax_file = self.contents.tensors.contains_key(&argmax);
+        for (origin, log) in std::mem::take(&mut self.logs) {
+            let mut is_used = !log.argmax.is_empty() && !has_argmax_file;
+            if let Some(printed) = log.ids.filter(|_| !self.contents.tensors.contains_key(&ids)) {
+                self.insert(ids, Tensor::of_integers(&printed, origin.clone()))?;
+                is_used = true;
+            }
+            if !log.argmax.is_empty() && !has_argmax_file {
+                let line = one_argmax(log.argmax, self.contents.tensors.get(&ids).map(Tensor::len)).in_file(&origin)?;
+                self.insert(argmax, Tensor::of_integers(&line, origin.clone()))?;
+            }
+            if !self.add_excerpts(log.excerpts, &origin) && !is_used {
+                self.contents.ignored.push(origin);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_excerpts(&mut self, excerpts: Vec<(String, Excerpt)>, origin: &str) -> bool {
+        let (mut is_used, mut repeats) = (false, false);
+        for (name, excerpt) in excerpts {
+            let Some((slot @ Slot::Tap(tap), _)) = self.map.resolve(&name, &name) else { continue };
+            if !tap.site.is_integer() && !self.contents.tensors.contains_key(&slot) {
+                repeats |= self.contents.excerpts.insert(tap, excerpt).is_some();
+                is_used = true;
+            }
+        }
+        if repeats {
+            self.contents.notices.push(format!(
+                "{origin} prints more than one pass, and the last was read: a warm-up does no harm, but the prompt must fit one micro-batch"
+            ));
+        }
+        is_used
+    }
+}
+
+/// Several lines are one for each chunk, or the same line again.
+fn one_argmax(mut lines: Vec<Vec<i64>>, rows: Option<usize>) -> std::result::Result<Vec<i64>, String> {
+    let joined = lines.concat();
+    let count = lines.len();
+    lines.dedup();
+    match lines.len() {
+        _ if Some(joined.len()) == rows => Ok(joined),
+        1 => Ok(lines.remove(0)),
+        _ => Err(format!(
+            "has {count} rows-argmax lines that differ and are not the chunks of its ids; keep only the run to compare"
+        )),
+    }
+}
+
+/// A rule's type overrides a header's, as for bf16 bits that NumPy had to save as uint16.
+fn with_type(tensor: Tensor, dtype: Option<Dtype>) -> Result<Tensor> {
+    match dtype {
+        Some(dtype) if dtype.size() != tensor.dtype.size() => {
+            Err(Error::new(&tensor.origin, format!("holds {}, not the {dtype} that --map gives it", tensor.dtype)))
+        }
+        Some(dtype) => Ok(Tensor { dtype, ..tensor }),
+        None => Ok(tensor),
+    }
+}
