@@ -1,0 +1,151 @@
+//! A well-formed tensor, taken at the wrong place or time.
+
+use layerbisect_dump::{Part, Site, Tap};
+
+use super::{Mistake, distance, explains};
+use crate::measure::Measured;
+use crate::pair::View;
+use crate::text::{self, tap_list};
+use crate::{Pair, RowKind, Status, TapReport, spread};
+
+/// An error this large that vanishes at the next tap was never in the model.
+const GROSS: f32 = 0.05;
+/// An error has vanished when this share of it is left.
+const VANISHED: f64 = 0.1;
+
+pub(crate) fn in_placement(pair: &Pair, measured: &Measured, taps: &[TapReport]) -> Vec<Mistake> {
+    let wrong =
+        || taps.iter().filter(|report| report.status == Status::Diverged && report.first_non_finite().is_none());
+    if wrong().any(|report| report.tap.site.layer().is_some())
+        && let Some(mistake) = one_buffer(pair).or_else(|| numbered_from_one(pair))
+    {
+        return vec![mistake];
+    }
+    let mut mistakes: Vec<Mistake> = Vec::new();
+    // Backwards, so that a tap is checked against the next one that was taken correctly.
+    for report in wrong().rev() {
+        let is_sound = |later: &&TapReport| !mistakes.iter().any(|mistake| mistake.taps.contains(&later.tap));
+        let later: Vec<_> = taps.iter().filter(|later| later.tap > report.tap).filter(is_sound).collect();
+        mistakes.extend(after_final_norm(pair, report.tap).or_else(|| not_borne_out(pair, measured, report, &later)));
+    }
+    mistakes.reverse();
+    mistakes
+}
+
+/// The port's `layer.N.out` taps of the prompt.
+fn layer_outputs(pair: &Pair) -> Vec<(usize, &View)> {
+    let outputs = pair.ours.views.iter().filter_map(|(tap, view)| match tap.site {
+        Site::Layer(layer, Part::Out) if !tap.decode => Some((layer, view)),
+        _ => None,
+    });
+    outputs.collect()
+}
+
+fn layer_taps(pair: &Pair) -> Vec<Tap> {
+    pair.ours.views.keys().copied().filter(|tap| tap.site.layer().is_some()).collect()
+}
+
+fn one_buffer(pair: &Pair) -> Option<Mistake> {
+    let outputs = layer_outputs(pair);
+    let same = |a: &View, b: &View| a.rows == b.rows && a.rows.clone().all(|row| a.bytes(row) == b.bytes(row));
+    (outputs.len() > 1 && outputs.windows(2).all(|two| same(two[0].1, two[1].1))).then(|| Mistake {
+        taps: layer_taps(pair),
+        what: format!("Every layer holds the same buffer: all {} layer.N.out taps are identical.", outputs.len()),
+        fix: "Copy each layer's output when it is made, before the engine reuses its memory, then compare again."
+            .to_owned(),
+    })
+}
+
+fn numbered_from_one(pair: &Pair) -> Option<Mistake> {
+    let reference = |site: Site| pair.reference.views.get(&site.into());
+    let outputs = layer_outputs(pair);
+    let mut shifted = outputs.iter().filter_map(|&(layer, ours)| {
+        // transformers' hidden_states begin with the embeddings, which also puts every layer one place late.
+        let earlier = reference(layer.checked_sub(1).map_or(Site::Embed, |earlier| Site::Layer(earlier, Part::Out)))?;
+        Some((distance(earlier, ours), distance(reference(Site::Layer(layer, Part::Out))?, ours)))
+    });
+    // Deep layers change little beside 4-bit noise, so only the first has to be decisive.
+    let is_shifted = shifted.next().is_some_and(|(earlier, same)| explains(earlier / 1.5, same))
+        && shifted.all(|(earlier, same)| earlier < same);
+    is_shifted.then(|| Mistake {
+        taps: layer_taps(pair),
+        what: "Layers are numbered from 1: the port's layer.N.out holds the reference's layer N-1.".to_owned(),
+        fix: "Number the layers from 0, or add --map 'layer.{N}.out=layer.{N-1}.out', then compare again.".to_owned(),
+    })
+}
+
+fn after_final_norm(pair: &Pair, tap: Tap) -> Option<Mistake> {
+    let Site::Layer(_, Part::Out) = tap.site else { return None };
+    let (reference, ours) = (&pair.reference.views, pair.ours.views.get(&tap)?);
+    let normed = distance(reference.get(&Site::FinalNorm.tap(tap.decode))?, ours);
+    explains(normed, distance(reference.get(&tap)?, ours)).then(|| Mistake {
+        taps: vec![tap],
+        what: format!("{tap} was taken after the final norm: it holds the reference's final_norm."),
+        fix: format!("Take {tap} before the final norm, or name this tensor final_norm, then compare again."),
+    })
+}
+
+/// A grossly wrong tap whose successor is fine.
+fn not_borne_out(pair: &Pair, measured: &Measured, report: &TapReport, later: &[&TapReport]) -> Option<Mistake> {
+    let tap = report.tap;
+    let next = later.iter().find(|later| later.noise.is_some() && depends_on(later.tap, tap))?;
+    let level = (3.0 * report.floor as f32).max(GROSS).max(0.1 * report.max.min(1.0) as f32);
+    let gross: Vec<usize> = (0..report.errors.len()).filter(|&row| report.errors[row] > level).collect();
+    if next.status > Status::Noise || gross.is_empty() || tap.site.is_integer() {
+        return None;
+    }
+    let (own, after) = (measured.floats.get(&tap)?, measured.floats.get(&next.tap)?);
+    let over = |errors: &[f32], rows: &[usize]| {
+        let present: Vec<f32> =
+            rows.iter().filter_map(|&row| errors.get(row).copied()).filter(|error| !error.is_nan()).collect();
+        (!present.is_empty()).then(|| spread(present).median)
+    };
+    let left = match (tap.site, next.tap.site) {
+        // The residual stream carries an error on at its absolute size.
+        (Site::Embed | Site::Layer(..), Site::Layer(..)) => {
+            over(&after.absolute, &gross)? / over(&own.absolute, &gross)?
+        }
+        _ if tap.site.is_per_token() => over(&after.relative, &gross)? / over(&own.relative, &gross)?,
+        // Across the tower rows don't correspond, and a few wrong ones may fade: most must be wrong.
+        _ if 2 * gross.len() < report.rows => return None,
+        _ => {
+            let image: Vec<_> =
+                (0..next.errors.len()).filter(|&row| pair.layout().kind(next.tap, row) == RowKind::Image).collect();
+            over(&after.relative, &image)? / report.median.min(1.0)
+        }
+    };
+    (left < VANISHED).then(|| Mistake {
+        taps: vec![tap],
+        what: format!(
+            "{tap} is off by up to {}, yet {} after it is fine, so it was taken at another place or in another layout.",
+            text::error(report.max),
+            tap_list([next.tap])
+        ),
+        fix: format!("Take {tap} as {}, or leave it out; then compare again.", meaning(tap.site)),
+    })
+}
+
+/// Whether an error in `earlier` has to pass through `later`.
+fn depends_on(later: Tap, earlier: Tap) -> bool {
+    let on_trunk = !matches!(later.site, Site::Layer(_, Part::Attn | Part::Mlp) | Site::Deepstack(_));
+    let is_reached = match earlier.site {
+        Site::Deepstack(set) => later.site > Site::Layer(set, Part::Out),
+        _ => true,
+    };
+    later.decode == earlier.decode && on_trunk && is_reached
+}
+
+fn meaning(site: Site) -> &'static str {
+    match site {
+        Site::Pixels => "the processor's pixel_values, in their order of axes",
+        Site::VisionEmbed => "what tower layer 0 receives, position table included",
+        Site::VisionLayer(_) => "the tower layer's own output, before any norm or merger that follows",
+        Site::Pooled | Site::Deepstack(_) => "the projected rows, in prompt order",
+        Site::Embed => "what text layer 0 receives, image rows included",
+        Site::Layer(_, Part::Out) => {
+            "the layer's output, after both residual adds and before any deepstack add or norm"
+        }
+        Site::Layer(..) => "the block's output, before the residual add",
+        _ => "what the head receives",
+    }
+}

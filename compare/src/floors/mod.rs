@@ -1,0 +1,153 @@
+//! How far rounding alone moves each tap.
+
+mod built_in;
+
+use layerbisect_dump::{ArgmaxFloor, Dtype, Floor, Precision, RowFloor, Site, Spread, Tap};
+
+use crate::measure::Measured;
+use crate::{Pair, PrecisionSource, RowKind, spread};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FloorSource {
+    /// The reference ran at this precision.
+    Measured,
+    /// From the dump given to `--floor-from`.
+    HealthyDump,
+    /// A cautious guess, raised where the reference's bf16 floor shows the model to be sensitive.
+    BuiltIn,
+}
+
+/// The relative row errors that a healthy port shows at one tap.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct TapFloor {
+    pub text: Spread,
+    pub image: Spread,
+    pub after_image: Spread,
+    pub source: FloorSource,
+}
+
+impl TapFloor {
+    pub fn of(&self, kind: RowKind) -> Spread {
+        match kind {
+            RowKind::Text => self.text,
+            RowKind::Image => self.image,
+            RowKind::AfterImage => self.after_image,
+        }
+    }
+
+    /// Adds error that comes in through the pictures. It can't reach the text before them.
+    pub(crate) fn carrying(self, carried: Spread) -> Self {
+        let add = |own| combine(own, carried, f64::hypot);
+        Self { image: add(self.image), after_image: add(self.after_image), ..self }
+    }
+
+    fn new(text: Spread, image: Spread, source: FloorSource) -> Self {
+        Self { text, image, after_image: text, source }
+    }
+
+    fn map(self, change: impl Fn(Spread) -> Spread) -> Self {
+        Self { text: change(self.text), image: change(self.image), after_image: change(self.after_image), ..self }
+    }
+
+    fn at_least(self, other: Self) -> Self {
+        let [text, image, after_image] = [RowKind::Text, RowKind::Image, RowKind::AfterImage]
+            .map(|kind| combine(self.of(kind), other.of(kind), f64::max));
+        Self { text, image, after_image, ..self }
+    }
+}
+
+/// The floors of one pair at one precision.
+#[derive(Clone, Copy)]
+pub(crate) struct Floors<'a> {
+    pub pair: &'a Pair,
+    pub healthy: Option<&'a Measured>,
+    pub precision: Precision,
+    pub source: PrecisionSource,
+}
+
+impl Floors<'_> {
+    pub fn float_tap(&self, tap: Tap) -> TapFloor {
+        let precision = self.precision_at(tap);
+        let (floor, arithmetic) = match self.of_healthy_dump(tap) {
+            // The healthy dump shows how the port rounds, so a precision that was only assumed adds nothing.
+            Some(floor) if self.source == PrecisionSource::Assumed => (floor, Precision::F32),
+            Some(floor) => (floor, precision),
+            None => (self.of_precision(tap, precision), precision),
+        };
+        // A tap that is exact in the floor run, such as `embed` from bf16 weights, is still rounded by some ports.
+        let stored = [&self.pair.reference, &self.pair.ours].map(|side| match side.views.get(&tap) {
+            Some(view) if view.tensor.dtype() == Dtype::Bf16 => Precision::Bf16,
+            Some(view) if view.tensor.dtype() == Dtype::F16 => Precision::F16,
+            _ => Precision::F32,
+        });
+        let least = built_in::one_rounding(stored.into_iter().fold(arithmetic, Ord::max), self.pair.reference.rows);
+        floor.map(|own| combine(own, least, f64::max))
+    }
+
+    /// The measured flips of the prompt's `argmax`.
+    pub fn argmax(&self) -> Option<ArgmaxFloor> {
+        let tap = Site::Argmax.into();
+        let healthy = self.healthy.and_then(|healthy| healthy.choices.get(&tap)).map(|choices| choices.as_floor());
+        healthy.or_else(|| match self.pair.reference.manifest()?.floor(self.precision, tap)? {
+            Floor::Argmax(floor) => Some(floor),
+            Floor::Rows(_) => None,
+        })
+    }
+
+    /// Quantised engines keep the tower and the projector in 16 bits.
+    pub fn precision_at(&self, tap: Tap) -> Precision {
+        if tap.site.is_per_token() { self.precision } else { self.precision.min(Precision::Bf16) }
+    }
+
+    fn of_precision(&self, tap: Tap, precision: Precision) -> TapFloor {
+        let bf16 = self.measured(tap, Precision::Bf16);
+        match self.measured(tap, self.precision).or_else(|| self.measured(tap, precision)) {
+            // Quantised engines often hold their activations in bf16 as well.
+            Some(floor) => bf16.filter(|_| precision.is_quantised()).map_or(floor, |bf16| floor.at_least(bf16)),
+            None => built_in::floor(self.pair, tap, precision, bf16),
+        }
+    }
+
+    fn measured(&self, tap: Tap, precision: Precision) -> Option<TapFloor> {
+        let manifest = self.pair.reference.manifest()?;
+        with_prompt_floor(tap, |tap| match manifest.floor(precision, tap)? {
+            Floor::Rows(RowFloor { all, text, image }) => {
+                let (text, image) = text.zip(image).filter(|_| self.pair.layout().has_picture()).unwrap_or((all, all));
+                Some(TapFloor::new(text, image, FloorSource::Measured))
+            }
+            Floor::Argmax(_) => None,
+        })
+    }
+
+    /// None also where the healthy dump is the reference bit for bit: that says nothing about rounding.
+    fn of_healthy_dump(&self, tap: Tap) -> Option<TapFloor> {
+        with_prompt_floor(tap, |tap| {
+            let errors = &self.healthy?.floats.get(&tap)?.relative;
+            let all = spread(errors.iter().copied());
+            let [text, image] = [false, true].map(|is_image| {
+                let rows =
+                    (0..errors.len()).filter(|&row| (self.pair.layout().kind(tap, row) == RowKind::Image) == is_image);
+                let errors: Vec<f32> = rows.map(|row| errors[row]).filter(|error| !error.is_nan()).collect();
+                if errors.is_empty() { all } else { spread(errors) }
+            });
+            (all.max > 0.0).then(|| TapFloor::new(text, image, FloorSource::HealthyDump))
+        })
+    }
+}
+
+/// A few decode steps say little about the tail, so a decode tap's floor is at least that of the prompt's text.
+fn with_prompt_floor(tap: Tap, floor: impl Fn(Tap) -> Option<TapFloor>) -> Option<TapFloor> {
+    let prompt = floor(tap.site.into());
+    match (prompt, tap.decode.then(|| floor(tap)).flatten()) {
+        (Some(prompt), Some(decode)) => Some(decode.at_least(prompt)),
+        (prompt, decode) => prompt.or(decode),
+    }
+}
+
+fn combine(a: Spread, b: Spread, with: fn(f64, f64) -> f64) -> Spread {
+    Spread { median: with(a.median, b.median), p90: with(a.p90, b.p90), max: with(a.max, b.max) }
+}
+
+pub(crate) fn scaled(spread: Spread, factor: f64) -> Spread {
+    Spread { median: spread.median * factor, p90: spread.p90 * factor, max: spread.max * factor }
+}

@@ -1,0 +1,236 @@
+//! Whether argmax flips are rounding. Their number can't say: a healthy 4-bit run flips more rows than many bugs.
+//!
+//! Rounding moves each logit a little, so a healthy port chooses much as the reference would when sampling at a
+//! low temperature. That temperature is fitted to the floor. The port fails if it gives up more logit than such
+//! sampling would, in one row or over all of them.
+
+use std::collections::BTreeMap;
+
+use layerbisect_dump::{ArgmaxFloor, Precision, Site, Spread, Tap};
+
+use super::choices::{self, Candidates, Choices};
+use super::rows::{F32_ROUNDING, headroom};
+use crate::floors::Floors;
+use crate::measure::Measured;
+use crate::text::{count, row_word, share};
+use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread};
+
+/// A row's regret is beyond rounding at this many temperatures, plus the logarithm of the number of rows.
+const ROW_TEMPERATURES: f64 = 7.0;
+/// The summed regret is beyond rounding at this many standard deviations.
+const TOTAL_DEVIATIONS: f64 = 4.0;
+/// Sampling flips a row with a margin of this many temperatures once in twenty times.
+const NEAR_TIE_TEMPERATURES: f64 = 3.0;
+const STRETCHES: usize = 10;
+
+/// How much logit a healthy port may give up.
+struct Allowance {
+    /// With the headroom for other engines.
+    temperature: f64,
+    headroom: f64,
+    floor: Option<ArgmaxFloor>,
+    /// The size of a typical best logit.
+    scale: f64,
+}
+
+impl Allowance {
+    fn fit(floors: Floors, carried: Option<Spread>) -> Self {
+        let rows = choices::prompt_candidates(&floors.pair.reference);
+        let scale =
+            spread(rows.iter().map(|best| best[0].1.abs().max(best[0].1 - best[best.len() - 1].1) as f32)).median;
+        let head = floors.float_tap(Site::FinalNorm.into());
+        let error = head.text.median.max(head.image.median);
+        // The best logit is about four times the logits' spread, which their error is relative to.
+        let of_error = |error: f64| 0.25 * error * scale;
+        let floor = floors.argmax();
+        let temperature = floor.map_or(of_error(error), |floor| {
+            // Few flips pin the temperature loosely, so they only bound the estimate from the head's error.
+            let flips = (1.0 - floor.agreement) * rows.len() as f64;
+            let (fewest, most) = (flips - flips.sqrt(), flips + 2.0 * flips.sqrt() + 3.0);
+            of_error(error).min(temperature_for(&rows, most, scale)).max(temperature_for(&rows, fewest, scale))
+        });
+        let temperature = temperature.hypot(of_error(carried.map_or(0.0, |carried| 2.0 * carried.median)));
+        let headroom = headroom(error).min(2.0);
+        Self { temperature: (headroom * temperature).max(F32_ROUNDING * scale / 4.0), headroom, floor, scale }
+    }
+
+    fn one_row(&self, rows: usize) -> f64 {
+        let seen = self.floor.map_or(0.0, |floor| 1.5 * self.headroom * floor.max_regret);
+        seen.max((ROW_TEMPERATURES + (rows as f64).ln()) * self.temperature)
+    }
+
+    fn all_rows(&self, rows: &[Candidates]) -> f64 {
+        // Rows with the same two best tokens, as in a plain picture, tend to flip together.
+        let mut deviations: BTreeMap<(i64, i64), f64> = BTreeMap::new();
+        let mut mean = 0.0;
+        for best in rows {
+            let moment = |power| {
+                sampled(best, self.temperature).map(|(chance, regret)| chance * regret.powi(power)).sum::<f64>()
+            };
+            mean += moment(1);
+            *deviations.entry((best[0].0, best[1].0)).or_default() += (moment(2) - moment(1).powi(2)).max(0.0).sqrt();
+        }
+        let deviation = deviations.values().map(|deviation| deviation * deviation).sum::<f64>().sqrt();
+        let seen = self.floor.map_or(0.0, |floor| self.headroom * floor.mean_regret * rows.len() as f64);
+        (mean.max(seen) + TOTAL_DEVIATIONS * deviation).max(self.one_row(rows.len()))
+    }
+}
+
+/// Each candidate's chance of being sampled, and its regret.
+fn sampled(best: &Candidates, temperature: f64) -> impl Iterator<Item = (f64, f64)> {
+    let regrets = best.iter().map(|(_, logit)| best[0].1 - logit);
+    let weight = move |regret: f64| (-regret / temperature.max(f64::MIN_POSITIVE)).exp();
+    let total: f64 = regrets.clone().map(weight).sum();
+    regrets.map(move |regret| (weight(regret) / total, regret))
+}
+
+/// The temperature at which sampling flips `flips` rows, by bisection.
+fn temperature_for(rows: &[Candidates], flips: f64, scale: f64) -> f64 {
+    let (mut low, mut high) = (scale * 1e-7, scale);
+    for _ in 0..16 {
+        let middle = (low * high).sqrt();
+        let kept: f64 = rows.iter().filter_map(|best| sampled(best, middle).next()).map(|(chance, _)| chance).sum();
+        if rows.len() as f64 - kept < flips { low = middle } else { high = middle }
+    }
+    low
+}
+
+pub(super) fn judge(floors: Floors, tap: Tap, choices: &Choices, carried: Option<Spread>) -> (TapReport, Agreement) {
+    let mut errors = vec![f32::NAN; choices.rows.last().map_or(0, |last| last.row + 1)];
+    choices.rows.iter().for_each(|choice| errors[choice.row] = (choice.ours != choice.reference).into());
+    let allowance = Allowance::fit(floors, carried);
+    let agreement = agreement(choices, &allowance);
+    let (status, why) = match choices.flips().count() {
+        0 => (Status::Match, String::new()),
+        _ if choices.candidates.is_empty() => by_count(floors, &agreement),
+        _ => by_margins(tap, choices, &allowance),
+    };
+    let mut report = TapReport::new(tap, status, errors);
+    if status > Status::Noise {
+        let agree =
+            format!("The next token agrees in {} of {}", share(agreement.agreement), count(report.rows, row_word(tap)));
+        report.detail = Some(format!("{agree}{why}."));
+        report.onset = onset(floors, &agreement);
+    }
+    (report, agreement)
+}
+
+fn by_margins(tap: Tap, choices: &Choices, allowance: &Allowance) -> (Status, String) {
+    let rows = choices.rows.len();
+    let ArgmaxFloor { max_regret, mean_regret, .. } = choices.as_floor();
+    let (total, allowed) = (mean_regret * rows as f64, allowance.all_rows(&choices.candidates));
+    if max_regret > allowance.one_row(rows) {
+        let (word, allowed) = (row_word(tap), allowance.one_row(rows));
+        (
+            Status::Diverged,
+            format!(", and one {word} gives up {max_regret:.3} of logit where rounding explains {allowed:.3}"),
+        )
+    } else if total > allowed {
+        (Status::Diverged, format!(", and the flips give up {total:.3} of logit where rounding explains {allowed:.3}"))
+    } else if max_regret > F32_ROUNDING * allowance.scale {
+        (Status::Noise, String::new())
+    } else {
+        (Status::Match, String::new())
+    }
+}
+
+/// Without margins only a gross loss of agreement means anything.
+fn by_count(floors: Floors, agreement: &Agreement) -> (Status, String) {
+    let built_in = match floors.precision {
+        Precision::F32 => 0.002,
+        Precision::F16 => 0.03,
+        Precision::Bf16 => 0.12,
+        Precision::Q8 => 0.2,
+        Precision::Q4 => 0.7,
+    };
+    let rows = agreement.rows as f64;
+    let expected = rows * agreement.floor.map_or(built_in, |floor| 2.0 * (1.0 - floor));
+    match (1.0 - agreement.agreement) * rows > expected + TOTAL_DEVIATIONS * expected.sqrt() + 2.0 {
+        true => (Status::Diverged, format!(", which is too few for {} rounding", floors.precision)),
+        false if agreement.floor.is_some() => (Status::Noise, String::new()),
+        false => (Status::Unclear, ", and the reference has no logits to tell near-ties from errors".to_owned()),
+    }
+}
+
+fn agreement(choices: &Choices, allowance: &Allowance) -> Agreement {
+    let agrees: Vec<bool> = choices.rows.iter().map(|choice| choice.ours == choice.reference).collect();
+    let share = |rows: &[bool]| rows.iter().filter(|&&agrees| agrees).count() as f64 / rows.len() as f64;
+    let (rows, near_tie) = (agrees.len(), NEAR_TIE_TEMPERATURES * allowance.temperature);
+    let stretches = (rows / 8).clamp(1, STRETCHES);
+    Agreement {
+        agreement: share(&agrees),
+        rows,
+        floor: allowance.floor.map(|floor| floor.agreement),
+        along: (0..stretches)
+            .map(|part| share(&agrees[part * rows / stretches..(part + 1) * rows / stretches]))
+            .collect(),
+        falls_from: falls_from(&agrees).map(|index| choices.rows[index].row),
+        clear_flips: choices.flips().map(|choice| choice.regret.map(|regret| usize::from(regret > near_tie))).sum(),
+        choices: choices.rows.clone(),
+        near_tie,
+    }
+}
+
+/// Where two rates of agreement, a higher and then a lower, fit far better than one.
+fn falls_from(agrees: &[bool]) -> Option<usize> {
+    /// A flat rate gains this much log-likelihood from its best split less than once in a hundred prompts.
+    const CLEAR_GAIN: f64 = 7.0;
+    let fit = |hits: f64, rows: f64| {
+        [hits, rows - hits].iter().filter(|&&n| n > 0.0).map(|n| n * (n / rows).ln()).sum::<f64>()
+    };
+    let (hits, rows) = (agrees.iter().filter(|&&agrees| agrees).count() as f64, agrees.len() as f64);
+    let mut early_hits = 0.0;
+    let gains = (1..agrees.len()).map(|split| {
+        early_hits += f64::from(u8::from(agrees[split - 1]));
+        let early = split as f64;
+        let gain = fit(early_hits, early) + fit(hits - early_hits, rows - early) - fit(hits, rows);
+        (split, if early_hits / early > hits / rows { gain } else { 0.0 })
+    });
+    gains.max_by(|a, b| a.1.total_cmp(&b.1)).filter(|&(_, gain)| gain > CLEAR_GAIN).map(|(split, _)| split)
+}
+
+/// Flips are sparse even where every row is wrong, so the pattern comes from their rate.
+fn onset(floors: Floors, agreement: &Agreement) -> Option<(usize, Pattern)> {
+    let layout = floors.pair.layout();
+    let flips = || agreement.choices.iter().filter(|choice| choice.ours != choice.reference);
+    let clear: Vec<usize> = flips()
+        .filter(|flip| flip.regret.is_none_or(|regret| regret > agreement.near_tie))
+        .map(|flip| flip.row)
+        .collect();
+    let first = clear.first().copied().or(flips().next().map(|flip| flip.row))?;
+    let last_image = layout.kinds.iter().rposition(|&kind| kind == RowKind::Image);
+    let pattern = match agreement.falls_from {
+        Some(row) if last_image.is_some_and(|last| row > last) => Pattern::AfterImage,
+        Some(row) if layout.chunk.is_some_and(|chunk| chunk > 1 && (chunk..chunk + 4).contains(&row)) => {
+            Pattern::ChunkBoundary
+        }
+        Some(_) => Pattern::FromRow,
+        None if flips().count() * 20 < agreement.rows => Pattern::IsolatedRows,
+        None => Pattern::Uniform,
+    };
+    Some((first, pattern))
+}
+
+/// `decode.ids`. Other tokens are wrong only if the port chose them against a clear margin.
+pub(super) fn fed_tokens(floors: Floors, measured: &Measured, carried: Option<Spread>) -> Option<TapReport> {
+    let (pair, tap) = (floors.pair, Site::Ids.tap(true));
+    let steps = pair.reference.ids(tap)?.values.len().min(pair.ours.ids(tap)?.values.len());
+    let Some(parting) = measured.parting else {
+        return (measured.comparable_rows(tap) > 0).then(|| TapReport::new(tap, Status::Match, vec![0.0; steps]));
+    };
+    let report =
+        TapReport::new(tap, Status::Noise, (0..=parting.step).map(|step| (step == parting.step).into()).collect());
+    // Where the port dumped the choice itself, that tap is judged, after the layers that led to it.
+    let is_judged_as_argmax = choices::greedy(&pair.ours).is_some_and(|greedy| parting.step < greedy.len());
+    let allowed = Allowance::fit(floors, carried).one_row(pair.reference.rows);
+    Some(match parting.regret.filter(|&regret| regret > allowed && !is_judged_as_argmax) {
+        Some(regret) => {
+            let detail = format!(
+                "The token fed at step {} gives up {regret:.3} of logit where rounding explains {allowed:.3}.",
+                parting.step
+            );
+            TapReport { onset: Some((parting.step, Pattern::DecodeOnly)), ..report.found(Status::Diverged, detail) }
+        }
+        None => report,
+    })
+}

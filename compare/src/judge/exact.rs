@@ -1,0 +1,73 @@
+//! Ids and positions, which are either equal or wrong.
+
+use std::collections::BTreeMap;
+
+use layerbisect_dump::{Site, Tap};
+
+use crate::text::{count, row_word};
+use crate::{Pair, Pattern, Status, TapReport};
+
+/// Runs of equal tokens shown before and after the first difference.
+const CONTEXT: (usize, usize) = (4, 6);
+
+pub(super) fn ids(pair: &Pair) -> Option<TapReport> {
+    let tap = Site::Ids.into();
+    let (reference, ours) = (pair.reference.ids(tap)?.values, pair.ours.ids(tap)?.values);
+    let differs = |row: usize| reference.get(row) != ours.get(row);
+    let report = TapReport::new(tap, Status::Match, (0..reference.len()).map(|row| differs(row).into()).collect());
+    let Some(first) = (0..reference.len().max(ours.len())).find(|&row| differs(row)) else { return Some(report) };
+    let tokens = pair.tokens();
+    let lengths = match ours.len() == reference.len() {
+        true => format!("Both have {}", count(ours.len(), "id")),
+        false => format!("The port has {} and the reference {}", count(ours.len(), "id"), reference.len()),
+    };
+    let (expected, found) = (excerpt(&reference, first, &tokens), excerpt(&ours, first, &tokens));
+    let detail =
+        format!("{lengths}; they first differ at row {first} (marked >>).\nreference: {expected}\nport:      {found}");
+    let onset = match ours.len() == reference.len() {
+        true => pair.layout().classify(tap, &report.errors, 0.1),
+        false => Some((first, Pattern::FromRow)),
+    };
+    Some(TapReport { onset, ..report.found(Status::Diverged, detail) })
+}
+
+/// The tokens around `row`, with a run of one token written once.
+fn excerpt(ids: &[i64], row: usize, tokens: &BTreeMap<i64, String>) -> String {
+    let show = |run: &[i64]| {
+        let token = crate::text::token(run[0], tokens);
+        if run.len() > 1 { format!("{token}x{}", run.len()) } else { token }
+    };
+    let (before, after) = ids.split_at(row);
+    let mut words: Vec<String> = before.chunk_by(i64::eq).rev().take(CONTEXT.0).map(show).collect();
+    words.reverse();
+    words.push(if after.is_empty() { ">> (the end)" } else { ">>" }.to_owned());
+    words.extend(after.chunk_by(i64::eq).take(CONTEXT.1).map(show));
+    words.join(" ")
+}
+
+pub(super) fn positions(pair: &Pair, tap: Tap, end: usize) -> Option<TapReport> {
+    let (reference, ours) = (pair.reference.positions.get(&tap)?, pair.ours.positions.get(&tap)?);
+    let rows = reference.present.start.max(ours.present.start)..reference.present.end.min(ours.present.end).min(end);
+    let at = |row: usize| [reference, ours].map(|side| side.values.column(row - side.present.start).to_vec());
+    let error = |row| if rows.contains(&row) { at(row)[0].ne(&at(row)[1]).into() } else { f32::NAN };
+    let report = TapReport::new(tap, Status::Match, (0..reference.present.end).map(error).collect());
+    let Some(first) = report.errors.iter().position(|&error| error > 0.0) else {
+        return Some(report).filter(|_| !rows.is_empty());
+    };
+    let [expected, found] = at(first);
+    let planes: Vec<_> =
+        (0..3).filter(|&plane| expected[plane] != found[plane]).map(|plane| ["t", "h", "w"][plane]).collect();
+    let (word, wrong) = (row_word(tap), report.errors.iter().filter(|&&error| error > 0.0).count());
+    let detail = format!(
+        "At {word} {first} the port has (t, h, w) = {found:?} and the reference {expected:?}: {} {} wrong. In all, {} of {} differ.",
+        planes.join(", "),
+        if planes.len() == 1 { "plane is" } else { "planes are" },
+        count(wrong, word),
+        rows.len()
+    );
+    let restarts =
+        first > 1 && found == [0, 0, 0] && rows.clone().skip(first + 1).take(1).all(|row| at(row)[1] != found);
+    let onset =
+        if restarts { Some((first, Pattern::ChunkBoundary)) } else { pair.layout().classify(tap, &report.errors, 0.1) };
+    Some(TapReport { onset, ..report.found(Status::Diverged, detail) })
+}

@@ -1,0 +1,81 @@
+//! `pixels` are judged in grey levels: two correct decoders or resizers differ by up to two.
+
+use layerbisect_dump::{Precision, Site, Spread};
+use rayon::prelude::*;
+
+use super::rows::F32_ROUNDING;
+use crate::floors::Floors;
+use crate::metrics::RowErrors;
+use crate::pair::View;
+use crate::{Pattern, Status, TapReport, spread};
+
+/// Two levels, and room for storing them in 16 bits.
+const ROUNDING_LEVELS: f64 = 2.5;
+
+/// Pixels that differ, but only as decoders and resizers do.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Rounding {
+    pub levels: f64,
+    pub error: Spread,
+}
+
+pub(super) fn judge(floors: Floors, errors: &RowErrors) -> (TapReport, Option<Rounding>) {
+    let tap = Site::Pixels.into();
+    let report = TapReport::new(tap, Status::Match, errors.relative.clone());
+    if report.max == 0.0 {
+        return (report, None);
+    }
+    let (difference, largest) = extremes(&floors.pair.reference.views[&tap], &floors.pair.ours.views[&tap]);
+    let levels = difference / grey_level(largest);
+    if levels > ROUNDING_LEVELS {
+        let detail =
+            format!("Pixels differ by up to {levels:.0} grey levels; decoders and resizers differ by 2 at most.");
+        let first = errors.relative.iter().position(|&error| f64::from(error) > F32_ROUNDING).unwrap_or(0);
+        return (
+            TapReport { onset: Some((first, Pattern::ImageRows)), ..report.found(Status::Diverged, detail) },
+            None,
+        );
+    }
+    if difference <= F32_ROUNDING * largest {
+        return (report, None);
+    }
+    let half_step = match floors.precision_at(tap) {
+        Precision::F32 => 0.0,
+        Precision::F16 => largest / 2048.0,
+        _ => largest / 256.0,
+    };
+    // Most rows may be untouched while attention spreads the others' error, so none counts as below the mean.
+    let own = spread(errors.relative.iter().copied());
+    let mean =
+        errors.relative.iter().map(|&error| f64::from(error).min(own.p90.max(0.02))).sum::<f64>() / report.rows as f64;
+    let error = Spread { median: own.median.max(mean), p90: own.p90.max(2.0 * mean), max: own.max.max(4.0 * mean) };
+    (TapReport { status: Status::Noise, ..report }, (difference > half_step).then_some(Rounding { levels, error }))
+}
+
+/// The largest difference, and the largest magnitude in the reference.
+fn extremes(reference: &View, ours: &View) -> (f64, f64) {
+    const BLOCK: usize = 1 << 16;
+    let larger = |a: (f32, f32), b: (f32, f32)| (a.0.max(b.0), a.1.max(b.1));
+    let len = reference.tensor.len();
+    let blocks = (0..len).into_par_iter().step_by(BLOCK).map(|start| {
+        let [reference, ours] = [reference, ours].map(|view| view.tensor.to_f32(start..len.min(start + BLOCK)));
+        reference
+            .iter()
+            .zip(ours)
+            .map(|(reference, ours)| ((ours - reference).abs(), reference.abs()))
+            .fold((0.0, 0.0), larger)
+    });
+    let (difference, largest) = blocks.reduce(|| (0.0, 0.0), larger);
+    (difference.into(), largest.into())
+}
+
+/// One grey level after normalisation, told from the range of the values.
+fn grey_level(largest: f64) -> f64 {
+    const HALF: f64 = 0.5;
+    const IMAGENET: f64 = 0.224;
+    match largest {
+        ..=1.001 => 1.0 / (255.0 * HALF),
+        ..=3.0 => 1.0 / (255.0 * IMAGENET),
+        _ => 1.0,
+    }
+}

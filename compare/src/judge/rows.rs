@@ -1,0 +1,118 @@
+//! Whether a float tap's row errors are larger than its floor allows.
+//!
+//! A healthy port's errors are another draw from the distribution that the floor summarises. So the two are
+//! compared rank by rank: the typical row with the floor's median, the worst sixth with its 90th percentile, and the
+//! worst few rows with its maximum. The fewer rows a statistic rests on, the more room it gets.
+
+use layerbisect_dump::{Precision, Spread, Tap};
+
+use crate::floors::Floors;
+use crate::metrics::{quantile, sorted};
+use crate::text::{self, count, row_word};
+use crate::{FloorSource, Pattern, RowKind, RowLayout, Status, TapFloor, TapReport, spread};
+
+/// Errors up to this are f32 rounding.
+pub(super) const F32_ROUNDING: f64 = 1e-4;
+
+/// One statistic of the port's errors, beside what a port exactly as noisy as the floor would show.
+#[derive(Debug, Clone, Copy)]
+struct Test {
+    seen: f64,
+    expected: f64,
+    limit: f64,
+    /// At least this many rows have an error of `seen`.
+    rows: usize,
+}
+
+pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -> TapReport {
+    let layout = floors.pair.layout();
+    let mut report = TapReport::new(tap, Status::Match, errors.to_vec());
+    let present = || (0..errors.len()).filter(|&row| errors[row].is_finite());
+    report.floor = spread(present().map(|row| floor.of(layout.kind(tap, row)).median as f32)).median;
+    report.noise = Some(floor);
+
+    // Text rows share one floor unless a picture carries error into some of them.
+    let group = |row: usize| match layout.kind(tap, row) {
+        RowKind::AfterImage if floor.after_image == floor.text => RowKind::Text,
+        kind => kind,
+    };
+    let tests: Vec<Test> = [RowKind::Text, RowKind::Image, RowKind::AfterImage]
+        .into_iter()
+        .flat_map(|kind| {
+            tests(&sorted(present().filter(|&row| group(row) == kind).map(|row| errors[row])), floor.of(kind))
+        })
+        .collect();
+    report.excess = tests.iter().map(|test| test.seen / test.expected).fold(0.0, f64::max);
+    match tests.iter().filter(|test| test.seen > test.limit).max_by_key(|test| test.rows) {
+        Some(failed) => {
+            let detail = describe(*failed, &report, floors.precision_at(tap), floor.source);
+            report.found(Status::Diverged, detail)
+        }
+        None if report.max > F32_ROUNDING => TapReport { status: Status::Noise, ..report },
+        None => report,
+    }
+}
+
+/// Whether a tap that passed is far enough above its floor to be where a later failure began.
+pub(crate) fn is_suspect(report: &TapReport) -> bool {
+    report.noise.is_some() && report.excess > 1.0 + 0.25 * (headroom(report.floor) - 1.0)
+}
+
+/// The first wrong row of a tap and the pattern of all of them.
+pub(crate) fn onset(report: &TapReport, layout: &RowLayout) -> Option<(usize, Pattern)> {
+    let by_floor = || {
+        let floor = report.noise?;
+        let in_floors = report.errors.iter().enumerate();
+        let in_floors: Vec<f32> =
+            in_floors.map(|(row, error)| error / floor.of(layout.kind(report.tap, row)).p90 as f32).collect();
+        // Beside a large error, a row that is only a little above the floor is not where the trouble starts.
+        let noise = (0.01 * spread(in_floors.iter().copied()).p90 as f32).clamp(1.3, 10.0);
+        layout.classify(report.tap, &in_floors, noise).or_else(|| layout.classify(report.tap, &in_floors, 0.5))
+    };
+    report.onset.or_else(by_floor)
+}
+
+/// How many times noisier than the floor a healthy engine may be. Engines differ by more in where they round to 16
+/// bits than in how they quantise, and a large floor leaves less room below an error of 100%.
+pub(super) fn headroom(median: f64) -> f64 {
+    const SMALL: (f64, f64) = (0.01, 2.5);
+    const LARGE: (f64, f64) = (0.1, 1.6);
+    let along = ((median / SMALL.0).ln() / (LARGE.0 / SMALL.0).ln()).clamp(0.0, 1.0);
+    SMALL.1 + along * (LARGE.1 - SMALL.1)
+}
+
+fn tests(sorted: &[f32], floor: Spread) -> Vec<Test> {
+    let n = sorted.len();
+    // The heavier the floor's tail, the further the worst row of another run can exceed this run's.
+    let tail = (floor.max / floor.median).clamp(1.2, 4.0);
+    let test = |seen: f64, level: f64, rows: usize, sample: usize| {
+        let expected = level * (floor.max * tail / level).powf((sample as f64).powf(-0.75));
+        Test { seen, expected, limit: (headroom(floor.median) * expected).max(F32_ROUNDING), rows }
+    };
+    // Each share lies a little inside the floor's own, for errors that fall into two clusters at just that rank.
+    let shares = [(0.45, floor.median, n), (0.85, floor.p90, n.div_ceil(6))];
+    let by_share = shares.into_iter().filter(|_| n > 0).map(|(share, level, sample)| {
+        test(quantile(sorted, share), level, (((1.0 - share) * n as f64) as usize).max(1), sample)
+    });
+    let worst = [1, 2, 4, 8, 16].into_iter().filter(|&rows| rows <= n);
+    by_share.chain(worst.map(|rows| test(sorted[n - rows].into(), floor.max, rows, rows))).collect()
+}
+
+fn describe(failed: Test, report: &TapReport, precision: Precision, source: FloorSource) -> String {
+    let by = match source {
+        FloorSource::HealthyDump => "the healthy dump".to_owned(),
+        _ => format!("{precision} rounding"),
+    };
+    if 2 * failed.rows >= report.rows && report.rows > 1 {
+        let (median, floor) = (text::error(report.median), text::error(report.floor));
+        return format!("The median {} is off by {median}, where {by} gives {floor}.", row_word(report.tap));
+    }
+    let rows = report.errors.iter().filter(|&&error| f64::from(error) > failed.limit).count();
+    format!(
+        "In {} of {} the error is above the {} that {by} allows, and it reaches {}.",
+        count(rows, row_word(report.tap)),
+        report.rows,
+        text::error(failed.limit),
+        text::error(report.max)
+    )
+}

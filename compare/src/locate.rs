@@ -1,0 +1,162 @@
+//! From each tap's status to one verdict: the earliest step that the later taps bear out.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use layerbisect_dump::{Part, Precision, Site, Stage, Tap};
+
+use crate::capture::{self, Mistake};
+use crate::floors::Floors;
+use crate::judge::{self, Judged};
+use crate::measure::Measured;
+use crate::pair::Aligned;
+use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, advice, text};
+
+/// A failure began at the tap before it only if that already had this share of its excess over the floor.
+const CONTINUOUS: f64 = 0.25;
+
+/// Compares every tap that both dumps have. Fails if the reference holds NaN or Inf.
+pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
+    let measured = Measured::take(&pair.reference, &pair.ours)?;
+    let healthy = pair.healthy.as_ref().map(|healthy| Measured::take_healthy(&pair.reference, healthy)).transpose()?;
+    let (precision, source) = precision(pair, options);
+    let floors = Floors { pair, healthy: healthy.as_ref(), precision, source };
+
+    let Judged { mut taps, agreement, pixel_rounding } = judge::judge(floors, &measured);
+    let mistakes = set_aside_mistakes(pair, &measured, &mut taps);
+    let mut report = Report {
+        verdict: Verdict::Inconclusive,
+        stage: None,
+        tap: None,
+        layer: None,
+        first_row: None,
+        pattern: None,
+        precision,
+        precision_source: source,
+        argmax: agreement,
+        parting: measured.parting,
+        unchecked: unchecked(pair, &taps),
+        capture: mistakes.iter().map(|mistake| mistake.what.clone()).reduce(|all, what| format!("{all} {what}")),
+        taps,
+        notices: Vec::new(),
+        ignored: [&pair.reference, &pair.ours].into_iter().flat_map(|side| side.dump.ignored()).collect(),
+        next: String::new(),
+        explanation: None,
+        ids: pair.reference.ids(Site::Ids.into()).map(|ids| ids.values).unwrap_or_default(),
+        tokens: pair.tokens(),
+        layout: pair.layout().clone(),
+    };
+    decide(&mut report, floors, &measured);
+    advice::advise(&mut report, &advice::Context { floors, measured: &measured, mistakes: &mistakes, pixel_rounding });
+    Ok(report)
+}
+
+fn precision(pair: &Pair, options: &Options) -> (Precision, PrecisionSource) {
+    let stated = |side: &Aligned| side.manifest().and_then(|manifest| manifest.precision);
+    let (precision, source) = match (options.precision, stated(&pair.ours)) {
+        (Some(precision), _) => return (precision, PrecisionSource::Flag),
+        (None, Some(precision)) => (precision, PrecisionSource::Manifest),
+        (None, None) => (Precision::Bf16, PrecisionSource::Assumed),
+    };
+    // A reference that itself ran at a lower precision differs from any port by that much.
+    match stated(&pair.reference) {
+        Some(coarser) if coarser > precision => (coarser, PrecisionSource::Manifest),
+        _ => (precision, source),
+    }
+}
+
+fn set_aside_mistakes(pair: &Pair, measured: &Measured, taps: &mut Vec<TapReport>) -> Vec<Mistake> {
+    let mut mistakes = pair.ours.mistakes.clone();
+    let unread = mistakes.iter().flat_map(|mistake| &mistake.taps);
+    let unread: Vec<_> = unread.map(|&tap| TapReport::new(tap, Status::Mistapped, Vec::new())).collect();
+    mistakes.extend(capture::in_placement(pair, measured, taps));
+    for report in taps.iter_mut().filter(|report| report.first_non_finite().is_none()) {
+        if mistakes.iter().any(|mistake| mistake.taps.contains(&report.tap)) {
+            (report.status, report.detail) = (Status::Mistapped, None);
+        }
+    }
+    taps.extend(unread);
+    taps.sort_by_key(|report| report.tap);
+    mistakes
+}
+
+fn unchecked(pair: &Pair, taps: &[TapReport]) -> Vec<Tap> {
+    let dumps = [&pair.reference.dump, &pair.ours.dump];
+    let all = dumps.into_iter().flat_map(|dump| dump.taps().chain(dump.excerpts().map(|(tap, _)| tap)));
+    let all: BTreeSet<Tap> = all.collect();
+    all.into_iter().filter(|tap| taps.binary_search_by_key(tap, |report| report.tap).is_err()).collect()
+}
+
+fn decide(report: &mut Report, floors: Floors, measured: &Measured) {
+    let taps = &report.taps;
+    let first = |status| taps.iter().position(|tap| tap.status == status);
+    let non_finite = taps.iter().position(|tap| tap.first_non_finite().is_some());
+    // After a tap that was taken wrongly, a failure can't be placed, and may be the same mistake again.
+    let is_placeable = |&failed: &usize| first(Status::Mistapped).is_none_or(|mistapped| failed < mistapped);
+    let Some(failed) = first(Status::Diverged).filter(is_placeable).or(non_finite) else {
+        return report.conclude(without_failure(taps));
+    };
+    let origin =
+        origin_at_f32(report, floors, measured, failed).unwrap_or_else(|| report.taps[origin(taps, failed)].clone());
+    let onset = judge::onset(&origin, &report.layout);
+    let failed = report.taps[failed].tap;
+    for tap in report.taps.iter_mut().filter(|tap| tap.tap == origin.tap && tap.tap != failed) {
+        let (median, floor) = (text::error(tap.median), text::error(origin.floor));
+        tap.status = Status::Diverged;
+        tap.detail = Some(format!(
+            "The error starts here ({median} in the median row, against a floor of {floor}) and is beyond doubt at {failed}."
+        ));
+    }
+    report.diverge_at(origin.tap, onset);
+}
+
+fn without_failure(taps: &[TapReport]) -> Verdict {
+    let in_layers = || taps.iter().filter(|tap| tap.tap.site.stage() == Stage::Layers);
+    // Flips that can't be judged are harmless beside hidden states that can.
+    let has_floats = in_layers().any(|tap| !tap.tap.site.is_integer());
+    let status = |tap: &TapReport| match tap.status {
+        Status::Unclear if tap.tap.site == Site::Argmax && has_floats => Status::Noise,
+        status => status,
+    };
+    match taps.iter().map(status).max() {
+        _ if !in_layers().any(|tap| tap.rows > 0) => Verdict::Inconclusive,
+        Some(Status::Match) => Verdict::Match,
+        Some(Status::Noise) => Verdict::Noise,
+        _ => Verdict::Inconclusive,
+    }
+}
+
+/// A small fault crosses the limit some layers after it began. Follows the raised error back to its start.
+fn origin(taps: &[TapReport], failed: usize) -> usize {
+    let mut origin = failed;
+    if taps[failed].noise.is_none() && taps[failed].tap.site != Site::Argmax
+        || taps[failed].first_non_finite().is_some()
+    {
+        return origin;
+    }
+    let upstream = taps[..failed].iter().enumerate().rev();
+    for (index, earlier) in
+        upstream.filter(|(_, earlier)| earlier.noise.is_some() && earlier.tap.decode == taps[failed].tap.decode)
+    {
+        let is_branch = matches!(earlier.tap.site, Site::Layer(_, Part::Attn | Part::Mlp) | Site::Deepstack(_));
+        if earlier.status <= Status::Noise
+            && judge::is_suspect(earlier)
+            && earlier.excess > CONTINUOUS * taps[origin].excess
+        {
+            origin = index;
+        } else if !is_branch {
+            break;
+        }
+    }
+    origin
+}
+
+/// A port that was only assumed to round to bf16, but whose first layer is exact, is placed by f32's floors.
+fn origin_at_f32(report: &Report, floors: Floors, measured: &Measured, failed: usize) -> Option<TapReport> {
+    if !advice::looks_like_f32(report) || floors.healthy.is_some() {
+        return None;
+    }
+    let strict = judge::judge(Floors { precision: Precision::F32, ..floors }, measured).taps;
+    let first = strict.iter().position(|tap| tap.status == Status::Diverged)?;
+    Some(strict[origin(&strict, first)].clone()).filter(|origin| origin.tap <= report.taps[failed].tap)
+}

@@ -1,0 +1,133 @@
+//! The one pass over the data. Nothing here depends on the precision, so its result can be judged at several.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use layerbisect_dump::{Site, Tap};
+use rayon::prelude::*;
+
+use crate::judge::{Choices, first_parting};
+use crate::metrics::{BadReference, RowErrors, row_errors};
+use crate::pair::{Aligned, View};
+use crate::{Parting, text};
+
+/// Below this many bytes the pass is over before a progress bar could be read.
+const QUIET_BYTES: u64 = 1 << 30;
+
+/// How one dump differs from the reference.
+#[derive(Debug, Default)]
+pub(crate) struct Measured {
+    pub floats: BTreeMap<Tap, RowErrors>,
+    pub choices: BTreeMap<Tap, Choices>,
+    /// Taps that could not be compared but hold NaN or Inf, which is a finding on its own.
+    pub non_finite: BTreeMap<Tap, RowErrors>,
+    pub parting: Option<Parting>,
+    same_length: bool,
+}
+
+impl Measured {
+    pub fn take(reference: &Aligned, ours: &Aligned) -> Result<Self> {
+        let parting = first_parting(reference, ours);
+        let mut measured = Self { parting, same_length: reference.rows == ours.rows, ..Self::default() };
+        let floats: Vec<_> = ours.views.iter().filter(|(tap, _)| !tap.site.is_integer()).collect();
+        let progress = progress_bar(floats.iter().map(|(_, view)| size(view)).sum());
+        let results: Vec<_> = floats
+            .par_iter()
+            .map(|&(&tap, view)| {
+                let result = measured.float_tap(tap, reference.views.get(&tap), view);
+                progress.inc(size(view));
+                result
+            })
+            .collect();
+        for ((&tap, _), result) in floats.into_iter().zip(results) {
+            match result? {
+                FloatTap::Compared(errors) => measured.floats.insert(tap, errors),
+                FloatTap::NonFinite(errors) => measured.non_finite.insert(tap, errors),
+                FloatTap::Unchecked => None,
+            };
+        }
+        for tap in [false, true].map(|decode| Site::Argmax.tap(decode)) {
+            let choices = Choices::of(reference, ours, tap, measured.comparable_rows(tap))?;
+            measured.choices.extend(choices.map(|choices| (tap, choices)));
+        }
+        Ok(measured)
+    }
+
+    /// As [`take`](Self::take), for a dump that is to set the floors.
+    pub fn take_healthy(reference: &Aligned, healthy: &Aligned) -> Result<Self> {
+        let path = healthy.dump.path().display();
+        let [expected, ids] = [reference, healthy].map(|side| side.ids(Site::Ids.into()).map(|ids| ids.values));
+        ensure!(
+            expected.zip(ids).is_none_or(|(expected, ids)| expected == ids),
+            "--floor-from {path}: its ids are not the reference's; dump the same request"
+        );
+        let measured = Self::take(reference, healthy)?;
+        let mut all = measured.floats.iter().chain(&measured.non_finite);
+        if let Some((tap, _)) = all.find(|(_, errors)| errors.relative.contains(&f32::INFINITY)) {
+            return Err(anyhow!("--floor-from {path}: {tap} holds NaN or Inf, so this dump is not healthy"));
+        }
+        ensure!(
+            !measured.floats.is_empty() || !measured.choices.is_empty(),
+            "--floor-from {path}: shares no tap with the reference that a floor could come from"
+        );
+        Ok(measured)
+    }
+
+    /// The rows of `tap` below this one had the same tokens fed on both sides.
+    pub fn comparable_rows(&self, tap: Tap) -> usize {
+        match self.parting {
+            _ if tap.site.is_per_token() && !self.same_length => 0,
+            Some(parting) if tap.decode => parting.step,
+            _ => usize::MAX,
+        }
+    }
+
+    fn float_tap(&self, tap: Tap, reference: Option<&View>, ours: &View) -> Result<FloatTap> {
+        let end = self.comparable_rows(tap);
+        let corresponds =
+            |view: &&View| view.width == ours.width && (tap.site.is_per_token() || view.rows == ours.rows);
+        let mut compared = None;
+        if let Some(reference) = reference.filter(corresponds) {
+            let errors = row_errors(reference, ours, end).map_err(|BadReference(row)| {
+                let (origin, word) = (reference.tensor.origin(), text::row_word(tap));
+                anyhow!("{origin}: the reference has NaN or Inf in {word} {row}; make it again, in f32")
+            })?;
+            let rows = errors.relative.iter().filter(|error| !error.is_nan()).count();
+            if rows == ours.rows.len() || errors.relative.contains(&f32::INFINITY) {
+                return Ok(FloatTap::Compared(errors));
+            }
+            compared = Some(errors).filter(|_| rows > 0);
+        }
+        // Measured against itself, a tap fails at its first row that is not finite.
+        Ok(match row_errors(ours, ours, usize::MAX) {
+            Ok(_) => compared.map_or(FloatTap::Unchecked, FloatTap::Compared),
+            Err(BadReference(row)) => {
+                let mut errors = compared.unwrap_or_default();
+                errors.relative.resize(errors.relative.len().max(row + 1), f32::NAN);
+                errors.relative[row] = f32::INFINITY;
+                FloatTap::NonFinite(errors)
+            }
+        })
+    }
+}
+
+enum FloatTap {
+    Compared(RowErrors),
+    NonFinite(RowErrors),
+    Unchecked,
+}
+
+fn size(view: &View) -> u64 {
+    (view.tensor.len() * view.tensor.dtype().size()) as u64
+}
+
+fn progress_bar(bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("comparing {wide_bar} {bytes}/{total_bytes}");
+    match style {
+        Ok(style) if bytes > QUIET_BYTES => {
+            ProgressBar::new(bytes).with_style(style).with_finish(ProgressFinish::AndClear)
+        }
+        _ => ProgressBar::hidden(),
+    }
+}

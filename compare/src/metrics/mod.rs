@@ -1,0 +1,99 @@
+//! The relative error of each row. Whole-tensor norms would let one huge row hide a bug in all the others.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod kernel;
+
+use std::ops::Range;
+
+use layerbisect_dump::Spread;
+use rayon::prelude::*;
+
+use crate::pair::View;
+use kernel::Squares;
+
+/// A row's norm counts as at least this share of the median norm, so that a row of zeros has a finite error.
+const LEAST_NORM: f64 = 1e-3;
+/// Elements that one task takes: enough to make scheduling free, few enough to keep all cores busy.
+const TASK_ELEMENTS: usize = 1 << 18;
+
+/// By the reference's rows. NaN marks a row that was not compared, and infinity one where ours has NaN or Inf.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct RowErrors {
+    /// |ours - reference| / |reference|
+    pub relative: Vec<f32>,
+    /// |ours - reference|
+    pub absolute: Vec<f32>,
+}
+
+/// The first row in which the reference itself has NaN or Inf.
+pub(crate) struct BadReference(pub usize);
+
+/// Measures the rows below `end` that both sides have, in one pass on all cores.
+pub(crate) fn row_errors(reference: &View, ours: &View, end: usize) -> Result<RowErrors, BadReference> {
+    let rows = shared_rows(reference, ours, end);
+    let rows_per_task = (TASK_ELEMENTS / reference.width.max(1)).max(1);
+    let squares: Vec<Squares> =
+        rows.clone().into_par_iter().with_min_len(rows_per_task).map(|row| row_squares(reference, ours, row)).collect();
+    if let Some(row) = squares.iter().position(|row| !row.reference.is_finite()) {
+        return Err(BadReference(rows.start + row));
+    }
+    let least_norm = LEAST_NORM * spread(squares.iter().map(|row| row.reference.sqrt() as f32)).median;
+    let absent = vec![f32::NAN; reference.rows.end];
+    let mut errors = RowErrors { relative: absent.clone(), absolute: absent };
+    for (row, squares) in rows.zip(squares) {
+        errors.relative[row] = ratio(squares.difference.sqrt(), squares.reference.sqrt().max(least_norm));
+        errors.absolute[row] = ratio(squares.difference.sqrt(), 1.0);
+    }
+    Ok(errors)
+}
+
+/// The median relative error of a few evenly spaced rows: a cheap test of whether two tensors are the same one.
+pub(crate) fn sampled_error(reference: &View, ours: impl Fn(usize) -> Vec<f32>, rows: Range<usize>) -> f64 {
+    const SAMPLES: usize = 9;
+    let errors = rows.clone().step_by(rows.len().div_ceil(SAMPLES).max(1)).map(|row| {
+        let squares = kernel::exact(&reference.row(row), &ours(row));
+        ratio(squares.difference.sqrt(), squares.reference.sqrt()).min(f32::MAX)
+    });
+    if rows.is_empty() { f64::INFINITY } else { spread(errors).median }
+}
+
+pub(crate) fn shared_rows(reference: &View, ours: &View, end: usize) -> Range<usize> {
+    reference.rows.start.max(ours.rows.start)..reference.rows.end.min(ours.rows.end).min(end)
+}
+
+/// The median, 90th percentile and maximum of the finite values; all 0 if there are none.
+pub fn spread(values: impl IntoIterator<Item = f32>) -> Spread {
+    let sorted = sorted(values);
+    Spread { median: quantile(&sorted, 0.5), p90: quantile(&sorted, 0.9), max: quantile(&sorted, 1.0) }
+}
+
+/// The finite values, ascending.
+pub(crate) fn sorted(values: impl IntoIterator<Item = f32>) -> Vec<f32> {
+    let mut values: Vec<f32> = values.into_iter().filter(|value| value.is_finite()).collect();
+    values.sort_unstable_by(f32::total_cmp);
+    values
+}
+
+/// Interpolates between neighbours, as NumPy does.
+pub(crate) fn quantile(sorted: &[f32], share: f64) -> f64 {
+    let Some(last) = sorted.len().checked_sub(1) else { return 0.0 };
+    let at = share * last as f64;
+    let (below, above) = (f64::from(sorted[at.floor() as usize]), f64::from(sorted[at.ceil() as usize]));
+    below + (above - below) * at.fract()
+}
+
+fn row_squares(reference: &View, ours: &View, row: usize) -> Squares {
+    let stored = |view: &View| view.tensor.dtype();
+    kernel::fast(stored(reference), reference.bytes(row), stored(ours), ours.bytes(row))
+        .unwrap_or_else(|| kernel::exact(&reference.row(row), &ours.row(row)))
+}
+
+/// Infinite only if `difference` is not finite, so that a huge error is never taken for an Inf in the port.
+fn ratio(difference: f64, norm: f64) -> f32 {
+    match difference {
+        0.0 => 0.0,
+        _ if difference.is_finite() => ((difference / norm) as f32).min(f32::MAX),
+        _ => f32::INFINITY,
+    }
+}

@@ -1,0 +1,117 @@
+//! The report in words, for any renderer. They follow the verdict's fields, which `probe --explain` may overwrite.
+
+use layerbisect_dump::{Stage, Tap};
+
+use crate::text::{self, count, ranges, row_word, tap_list};
+use crate::{Agreement, Cause, FloorSource, Parting, Pattern, Report, Status, Verdict};
+
+/// The verdict's word, and the rest of its sentence.
+pub(crate) fn verdict(report: &Report) -> (&'static str, String) {
+    let taps = count(report.taps.len(), "shared tap");
+    match (report.verdict, report.tap) {
+        (Verdict::Match, _) => ("Match", format!(": {taps}, all equal within f32 rounding.")),
+        (Verdict::Noise, _) => {
+            let by_dump =
+                report.taps.iter().any(|tap| tap.noise.is_some_and(|floor| floor.source == FloorSource::HealthyDump));
+            let cause =
+                if by_dump { "the healthy dump".to_owned() } else { format!("rounding at {}", report.precision) };
+            ("Noise", format!(": {taps}, none further off than {cause} explains."))
+        }
+        (Verdict::Diverged, Some(tap)) => {
+            ("Diverged", format!(" at {tap}, in the {} stage{}.", tap.site.stage(), rows(report, tap)))
+        }
+        (Verdict::Diverged, None) => ("Diverged", ".".to_owned()),
+        (Verdict::Inconclusive, _) if report.capture.is_some() => {
+            ("Inconclusive", ": the port's dump was captured wrongly, which says nothing about its model.".to_owned())
+        }
+        (Verdict::Inconclusive, _) => {
+            ("Inconclusive", ": nothing is wrong so far, but these dumps can't decide.".to_owned())
+        }
+    }
+}
+
+fn rows(report: &Report, tap: Tap) -> String {
+    let (Some(row), Some(pattern), true) = (report.first_row, report.pattern, tap.site.is_per_token()) else {
+        return String::new();
+    };
+    let row = format!("{} {row}", row_word(tap));
+    match pattern {
+        Pattern::Uniform => format!(": uniformly, from {row} on"),
+        Pattern::GrowsWithPosition => format!(": from {row}, growing with position"),
+        Pattern::FromRow => format!(": from {row} on"),
+        Pattern::ImageRows => format!(": in the image rows, from {row}"),
+        Pattern::AfterImage => format!(": after the picture, from {row}"),
+        Pattern::ChunkBoundary => format!(": at a chunk boundary, {row}"),
+        Pattern::DecodeOnly => format!(": in decoding only, from {row}"),
+        Pattern::IsolatedRows => format!(": in isolated rows, first {row}"),
+    }
+}
+
+/// What was seen at the tap that decides the verdict.
+pub(crate) fn finding(report: &Report) -> Option<&str> {
+    let tap = match report.verdict {
+        Verdict::Diverged => report.tap_report(report.tap?),
+        Verdict::Inconclusive => report.taps.iter().find(|tap| tap.status == Status::Unclear),
+        _ => None,
+    };
+    tap?.detail.as_deref()
+}
+
+/// A cause as `--fault` would take it, and what it means.
+pub(crate) fn cause(cause: &Cause) -> String {
+    let value = cause.value.as_ref().map(|value| format!("={value}")).unwrap_or_default();
+    let layers = match &cause.layers[..] {
+        [] => String::new(),
+        [layer] => format!(" in layer {layer}"),
+        layers => format!(" in layers {}", ranges(layers).replace(',', ", ")),
+    };
+    format!("{}{value}{layers}. {}", cause.id, cause.what)
+}
+
+/// A stage's worst status, and its taps. None if it has no shared tap.
+pub(crate) fn stage(report: &Report, stage: Stage) -> Option<(Status, String)> {
+    let taps = || report.taps.iter().filter(move |tap| tap.tap.site.stage() == stage);
+    let worst = taps().map(|tap| tap.status).max()?;
+    if let Some(first) = report.tap.filter(|tap| tap.site.stage() == stage) {
+        let good = taps().rfind(|tap| tap.tap < first).map(|tap| format!("; the last good tap is {}", tap.tap));
+        return Some((Status::Diverged, format!("from {first}{}", good.unwrap_or_default())));
+    }
+    Some(match taps().find(|tap| tap.status == worst) {
+        Some(first) if worst > Status::Noise => (worst, format!("from {}", first.tap)),
+        _ => {
+            let decode = if taps().any(|tap| tap.tap.decode) { ", and in decoding" } else { "" };
+            let prompt = tap_list(taps().map(|tap| tap.tap).filter(|tap| !tap.decode));
+            (worst, if prompt.is_empty() { tap_list(taps().map(|tap| tap.tap)) } else { prompt + decode })
+        }
+    })
+}
+
+pub(crate) fn agreement(report: &Report, argmax: &Agreement) -> String {
+    let mut sentence = format!("{} of {} agree", text::share(argmax.agreement), count(argmax.rows, "row"));
+    if argmax.agreement < 1.0 {
+        sentence
+            .extend(argmax.floor.map(|floor| format!(" (healthy at {}: {})", report.precision, text::share(floor))));
+        sentence.extend(argmax.clear_flips.map(|flips| match flips {
+            0 => "; every flip is a near-tie".to_owned(),
+            _ => format!("; {} against a clear margin", count(flips, "flip")),
+        }));
+    }
+    sentence + "."
+}
+
+/// None where there is nothing to see along the prompt.
+pub(crate) fn agreement_along(argmax: &Agreement) -> Option<String> {
+    let stretches: Vec<_> = argmax.along.iter().map(|&share| text::share(share)).collect();
+    let trend = argmax.falls_from.map_or("flat".to_owned(), |row| format!("falls from row {row}"));
+    (argmax.agreement < 1.0 && stretches.len() > 1)
+        .then(|| format!("Along the prompt: {} ({trend}).", stretches.join(" ")))
+}
+
+pub(crate) fn parting(report: &Report, parting: Parting) -> String {
+    let [reference, ours] = [parting.reference, parting.ours].map(|id| text::token(id, &report.tokens));
+    let margin = parting.margin.map(|margin| format!(", with a margin of {margin:.3}")).unwrap_or_default();
+    format!(
+        "Tokens part ways at step {}: the port feeds {ours} and the reference {reference}{margin}. Later steps are not compared.",
+        parting.step
+    )
+}

@@ -1,0 +1,179 @@
+//! The report for a terminal.
+
+use anstyle::{AnsiColor, Style};
+use comfy_table::{CellAlignment, Table, presets};
+use layerbisect_dump::Stage;
+
+use super::{printable, sentences};
+use crate::text::{self, some_of, tap_list};
+use crate::{Report, Status, TapReport, Verdict};
+
+const WIDTH: usize = 100;
+const LABEL_WIDTH: usize = 11;
+/// A longer run of taps with one status is shown by its ends and its worst.
+const LONGEST_RUN: usize = 8;
+
+pub(super) fn render(report: &Report) -> String {
+    let sections = [opening(report), stages(report), taps(report), choices(report), closing(report)];
+    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+fn opening(report: &Report) -> String {
+    let (word, rest) = sentences::verdict(report);
+    let status = match report.verdict {
+        Verdict::Match | Verdict::Noise => Status::Match,
+        Verdict::Inconclusive => Status::Unclear,
+        Verdict::Diverged => Status::Diverged,
+    };
+    let mut out = format!("{}{rest}\n", paint(word, colour(status).bold()));
+    if let Some(explanation) = &report.explanation {
+        let causes = if explanation.causes.is_empty() { explanation.cause.as_slice() } else { &explanation.causes };
+        for cause in causes {
+            out += "\n";
+            out += &labelled("Cause", &sentences::cause(cause));
+            out += &labelled("Evidence", &cause.evidence);
+            out += &labelled("Fix", &cause.fix);
+        }
+        out.extend(explanation.step.iter().map(|step| format!("\n{}", labelled("Step", &step.summary))));
+    }
+    if let Some(finding) = sentences::finding(report) {
+        // Only the first line is prose. The others are tokens, lined up.
+        let mut lines = finding.lines();
+        out += "\n";
+        out += &labelled("Seen", lines.next().unwrap_or_default());
+        out.extend(lines.map(|line| format!("{:LABEL_WIDTH$}{}\n", "", printable(line))));
+    }
+    out.extend(report.capture.iter().map(|capture| format!("\n{}", labelled("Capture", capture))));
+    out
+}
+
+fn stages(report: &Report) -> String {
+    let line = |stage: Stage| match sentences::stage(report, stage) {
+        Some((status, taps)) => {
+            format!("{stage:LABEL_WIDTH$}{} {taps}\n", paint(&format!("{status:9}"), colour(status)))
+        }
+        None => format!("{stage:LABEL_WIDTH$}{}\n", paint("unchecked", Style::new().dimmed())),
+    };
+    [Stage::Inputs, Stage::Positions, Stage::Layers].map(line).concat()
+}
+
+fn taps(report: &Report) -> String {
+    let floats: Vec<_> = report.taps.iter().filter(|tap| !tap.tap.site.is_integer() && tap.rows > 0).collect();
+    if floats.is_empty() {
+        return String::new();
+    }
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(["tap", "median", "max", "floor", "median / floor", ""]);
+    let mut styles = vec![Style::new().dimmed()];
+    for run in floats
+        .chunk_by(|a, b| (a.status, a.tap.decode, a.tap.site.stage()) == (b.status, b.tap.decode, b.tap.site.stage()))
+    {
+        for (cells, style) in run_rows(report, run) {
+            table.add_row(cells);
+            styles.push(style);
+        }
+    }
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if (1..=3).contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.lines().zip(styles).map(|(line, style)| paint(line.trim_end(), style) + "\n").collect()
+}
+
+fn run_rows(report: &Report, run: &[&TapReport]) -> Vec<(Vec<String>, Style)> {
+    let worst = (0..run.len()).max_by(|&a, &b| run[a].max.total_cmp(&run[b].max));
+    let is_shown = |&index: &usize| {
+        run.len() <= LONGEST_RUN
+            || index < 3
+            || index + 2 >= run.len()
+            || Some(index) == worst
+            || Some(run[index].tap) == report.tap
+    };
+    let indices: Vec<usize> = (0..run.len()).collect();
+    let groups = indices.chunk_by(|a, b| !is_shown(a) && !is_shown(b));
+    let rows = groups.map(|group| match group {
+        [index] => tap_row(report, run[*index]),
+        _ => (vec![format!("... {} more", group.len())], Style::new().dimmed()),
+    });
+    rows.collect()
+}
+
+fn tap_row(report: &Report, tap: &TapReport) -> (Vec<String>, Style) {
+    let is_first = Some(tap.tap) == report.tap;
+    let max = if tap.first_non_finite().is_some() { "NaN/Inf".to_owned() } else { text::error(tap.max) };
+    let (floor, bar) =
+        if tap.floor > 0.0 { (text::error(tap.floor), bar(tap.median / tap.floor)) } else { Default::default() };
+    let status = if is_first { format!("{}  <- first", Status::Diverged) } else { tap.status.to_string() };
+    let style = match tap.status {
+        _ if is_first => colour(Status::Diverged).bold(),
+        Status::Match | Status::Noise => Style::new(),
+        status => colour(status),
+    };
+    (vec![tap.tap.to_string(), text::error(tap.median), max, floor, bar, status], style)
+}
+
+/// One block for each doubling from a quarter of the floor on.
+fn bar(ratio: f64) -> String {
+    const BLOCKS: usize = 12;
+    let blocks = ((ratio.log2() + 3.0).round().max(0.0) as usize).min(BLOCKS);
+    let number = match ratio {
+        ..9.95 => format!("{ratio:.1}"),
+        ..9999.5 => format!("{ratio:.0}"),
+        _ => format!("{ratio:.0e}"),
+    };
+    format!("{number:>4}x {}", "█".repeat(blocks))
+}
+
+fn choices(report: &Report) -> String {
+    let mut out = String::new();
+    if let Some(argmax) = &report.argmax {
+        out += &labelled("argmax", &sentences::agreement(report, argmax));
+        out.extend(sentences::agreement_along(argmax).map(|along| labelled("", &along)));
+    }
+    out.extend(report.parting.map(|parting| labelled("decode", &sentences::parting(report, parting))));
+    out
+}
+
+fn closing(report: &Report) -> String {
+    let lists = [("Unchecked", tap_list(report.unchecked.iter().copied())), ("Not read", some_of(&report.ignored))];
+    let notices = report.notices.iter().map(|notice| ("Note", notice.clone()));
+    let lines = lists.into_iter().chain(notices).chain([("Next", report.next.clone())]);
+    lines.filter(|(_, text)| !text.is_empty()).map(|(label, text)| labelled(label, &text)).collect()
+}
+
+/// A label, and beside it text that is wrapped between words.
+fn labelled(label: &str, text: &str) -> String {
+    let mut out = paint(&format!("{label:LABEL_WIDTH$}"), Style::new().bold());
+    let (mut column, mut in_command) = (LABEL_WIDTH, false);
+    let text = printable(text);
+    // A command in backticks stays on one line, so that it can be copied.
+    let words = text.split(|c| {
+        in_command ^= c == '`';
+        c == ' ' && !in_command
+    });
+    for word in words {
+        let length = word.chars().count();
+        if column > LABEL_WIDTH {
+            let fits = column + 1 + length <= WIDTH;
+            out += &if fits { " ".to_owned() } else { format!("\n{:LABEL_WIDTH$}", "") };
+            column = if fits { column + 1 } else { LABEL_WIDTH };
+        }
+        out += word;
+        column += length;
+    }
+    out + "\n"
+}
+
+fn colour(status: Status) -> Style {
+    match status {
+        Status::Match | Status::Noise => AnsiColor::Green.on_default(),
+        Status::Unclear | Status::Mistapped => AnsiColor::Yellow.on_default(),
+        Status::Diverged => AnsiColor::Red.on_default(),
+    }
+}
+
+fn paint(text: &str, style: Style) -> String {
+    format!("{style}{text}{style:#}")
+}

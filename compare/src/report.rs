@@ -1,0 +1,253 @@
+//! The one result that every renderer reads. What the JSON leaves out is marked `serde(skip)`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use layerbisect_dump::{Precision, Stage, Tap};
+use serde::Serialize;
+
+use crate::{Pattern, RowLayout, TapFloor};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// Equal within f32 rounding.
+    Match,
+    /// Differs by no more than the precision explains.
+    Noise,
+    Diverged,
+    /// Nothing is wrong so far, but the dumps can't decide.
+    Inconclusive,
+}
+
+/// How one tap fared, from best to worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Match,
+    Noise,
+    /// Beyond its floor, but other pixels or unknown margins may be why.
+    Unclear,
+    /// Not the tensor that its name says.
+    Mistapped,
+    Diverged,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PrecisionSource {
+    Flag,
+    Manifest,
+    Assumed,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Report {
+    pub verdict: Verdict,
+    pub stage: Option<Stage>,
+    /// The first wrong tap.
+    pub tap: Option<Tap>,
+    pub layer: Option<usize>,
+    pub first_row: Option<usize>,
+    pub pattern: Option<Pattern>,
+    pub precision: Precision,
+    pub precision_source: PrecisionSource,
+    pub argmax: Option<Agreement>,
+    pub parting: Option<Parting>,
+    /// Taps that only one side has, or whose rows don't correspond.
+    pub unchecked: Vec<Tap>,
+    /// A mistake in how the port's dump was taken.
+    pub capture: Option<String>,
+    pub taps: Vec<TapReport>,
+    pub notices: Vec<String>,
+    /// Files and archive entries that were not understood.
+    pub ignored: Vec<String>,
+    pub next: String,
+    #[serde(flatten)]
+    pub explanation: Option<Explanation>,
+    /// The reference's prompt ids.
+    #[serde(skip)]
+    pub ids: Vec<i64>,
+    /// The text of the token ids that either manifest knows.
+    #[serde(skip)]
+    pub tokens: BTreeMap<i64, String>,
+    #[serde(skip)]
+    pub layout: RowLayout,
+}
+
+/// One tap that both sides have. A row of ids, positions or argmax has an error of 0 or 1.
+#[derive(Debug, Clone, Serialize)]
+pub struct TapReport {
+    pub tap: Tap,
+    pub status: Status,
+    /// Of the rows' relative errors.
+    pub median: f64,
+    pub max: f64,
+    /// The median that rounding alone gives.
+    pub floor: f64,
+    /// How many rows were compared.
+    pub rows: usize,
+    /// What is wrong, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detail: Option<String>,
+    /// By the reference's rows. NaN marks a row that was not compared, and infinity one that holds NaN or Inf.
+    #[serde(skip)]
+    pub errors: Vec<f32>,
+    /// The whole floor of a float tap.
+    #[serde(skip)]
+    pub noise: Option<TapFloor>,
+    /// The first wrong row and the pattern, where they don't follow from `errors` and `noise`.
+    #[serde(skip)]
+    pub(crate) onset: Option<(usize, Pattern)>,
+    /// How many times its floor the error is, by the most telling statistic.
+    #[serde(skip)]
+    pub(crate) excess: f64,
+}
+
+/// How often the two sides choose the same next token.
+#[derive(Debug, Clone, Serialize)]
+pub struct Agreement {
+    pub agreement: f64,
+    pub rows: usize,
+    /// What the reference scores against itself at this precision, where that was measured.
+    pub floor: Option<f64>,
+    /// The agreement in equal stretches of the prompt.
+    pub along: Vec<f64>,
+    /// The row from which agreement is clearly lower. None means flat.
+    pub falls_from: Option<usize>,
+    /// How many flips give up more logit than rounding explains. None without the reference's margins.
+    pub clear_flips: Option<usize>,
+    #[serde(skip)]
+    pub choices: Vec<Choice>,
+    /// A flip whose regret is at most this is a near-tie at this precision.
+    #[serde(skip)]
+    pub near_tie: f64,
+}
+
+/// Both sides' next token at one row.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Choice {
+    pub row: usize,
+    pub reference: i64,
+    pub ours: i64,
+    /// How far the reference's best logit is above its second.
+    pub margin: Option<f64>,
+    /// The reference's logit that the port's choice gives up; a lower bound if that is not among its best tokens.
+    pub regret: Option<f64>,
+}
+
+/// The decode step at which the two sides first feed different tokens. Later steps are not comparable.
+#[derive(Debug, Clone, Copy, Serialize)]
+pub struct Parting {
+    pub step: usize,
+    pub reference: i64,
+    pub ours: i64,
+    pub margin: Option<f64>,
+    pub regret: Option<f64>,
+}
+
+/// What `probe --explain` adds.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Explanation {
+    pub cause: Option<Cause>,
+    pub causes: Vec<Cause>,
+    pub step: Option<Step>,
+}
+
+/// A fault of the catalogue that reproduces the port's error.
+#[derive(Debug, Clone, Serialize)]
+pub struct Cause {
+    pub id: String,
+    pub value: Option<CauseValue>,
+    pub layers: Vec<usize>,
+    /// The share of the error that it reproduces.
+    pub explained: f64,
+    pub what: String,
+    pub evidence: String,
+    pub fix: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum CauseValue {
+    Integer(i64),
+    Number(f64),
+    Text(String),
+}
+
+/// The first step whose own error is too large.
+#[derive(Debug, Clone, Serialize)]
+pub struct Step {
+    pub tap: Tap,
+    pub block: Option<String>,
+    pub error: f64,
+    pub noise: f64,
+    pub rows: Vec<usize>,
+    pub channels: Vec<usize>,
+    pub summary: String,
+}
+
+impl Verdict {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Match | Self::Noise => 0,
+            Self::Diverged => 1,
+            Self::Inconclusive => 3,
+        }
+    }
+}
+
+impl Report {
+    pub fn tap_report(&self, tap: impl Into<Tap>) -> Option<&TapReport> {
+        let tap = tap.into();
+        self.taps.iter().find(|report| report.tap == tap)
+    }
+
+    /// Sets the verdict to `diverged` at `tap`, with the stage and layer that go with it.
+    pub fn diverge_at(&mut self, tap: Tap, onset: Option<(usize, Pattern)>) {
+        self.verdict = Verdict::Diverged;
+        (self.stage, self.tap, self.layer) = (Some(tap.site.stage()), Some(tap), tap.site.layer());
+        self.first_row = onset.map(|(row, _)| row);
+        self.pattern = if tap.decode { Some(Pattern::DecodeOnly) } else { onset.map(|(_, pattern)| pattern) };
+    }
+
+    /// Sets a verdict that has no place.
+    pub fn conclude(&mut self, verdict: Verdict) {
+        self.verdict = verdict;
+        (self.stage, self.tap, self.layer, self.first_row, self.pattern) = (None, None, None, None, None);
+    }
+}
+
+impl TapReport {
+    pub(crate) fn new(tap: Tap, status: Status, errors: Vec<f32>) -> Self {
+        let spread = crate::spread(errors.iter().copied());
+        let rows = errors.iter().filter(|error| !error.is_nan()).count();
+        let (median, max) = (spread.median, spread.max);
+        Self { tap, status, median, max, floor: 0.0, rows, detail: None, errors, noise: None, onset: None, excess: 0.0 }
+    }
+
+    pub(crate) fn found(self, status: Status, detail: String) -> Self {
+        Self { status, detail: Some(detail), ..self }
+    }
+
+    /// The first row in which the port has NaN or Inf.
+    pub fn first_non_finite(&self) -> Option<usize> {
+        self.errors.iter().position(|error| error.is_infinite())
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for CauseValue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Integer(value) => value.fmt(f),
+            Self::Number(value) => value.fmt(f),
+            Self::Text(value) => value.fmt(f),
+        }
+    }
+}
