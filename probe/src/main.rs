@@ -1,1 +1,30 @@
-fn main() {}
+//! Runs a vision-language model in our own code, dumps it, and replays its steps to name the bug in a port.
+
+mod checkpoint;
+mod cli;
+mod commands;
+mod device;
+mod faults;
+mod geometry;
+mod inputs;
+mod layers;
+mod models;
+mod process;
+mod progress;
+mod rounding;
+mod run;
+mod tensors;
+mod weights;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    process::report_panics_as_errors();
+    process::keep_freed_memory();
+    commands::dispatch(&cli::Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(2)
+    })
+}

@@ -1,0 +1,114 @@
+//! The command line.
+
+mod input;
+mod values;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Parser, ValueEnum};
+use layerbisect_dump::{Precision, TapSet};
+use tch::Device;
+
+use crate::checkpoint::Checkpoint;
+use crate::faults::FaultFlag;
+use crate::models::{LoadOptions, Model};
+
+const EXAMPLES: &str = "\
+Examples:
+  probe --dump ours/ --chunk 64
+  probe HuggingFaceTB/SmolVLM-256M-Instruct --image photo.jpg --prompt 'Describe it.' --dump ours/
+  probe --fault rope-theta=10000@3 --dtype bf16 --dump broken/
+  probe --explain ref/ ours/";
+
+/// Runs a vision-language model step by step and dumps it, or names the bug in a port's dump.
+#[derive(Parser)]
+#[command(name = "probe", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(flatten)]
+    pub model: ModelArgs,
+
+    #[command(flatten)]
+    pub input: input::InputArgs,
+
+    #[command(flatten)]
+    pub run: RunArgs,
+
+    /// List the faults, or those that MODEL can have
+    #[arg(long, value_name = "FORMAT", num_args = 0..=1, require_equals = true, default_missing_value = "text")]
+    pub list_faults: Option<ListFormat>,
+
+    /// Print the completion script for a shell
+    #[arg(long, value_name = "SHELL", exclusive = true, help_heading = None)]
+    pub completions: Option<clap_complete::Shell>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ListFormat {
+    Text,
+    Markdown,
+}
+
+#[derive(Args)]
+pub struct ModelArgs {
+    /// A checkpoint's folder or a Hugging Face id [default: the built-in tiny MiniCPM-V 4.7]
+    #[arg(value_name = "MODEL")]
+    pub name: Option<String>,
+
+    /// cpu, cuda, cuda:N or mps
+    #[arg(long, default_value = "cpu", value_parser = values::device)]
+    pub device: Device,
+
+    /// How MiniCPM-V 4.6 and 4.7 reduce patches to rows [default: the checkpoint's]
+    #[arg(long, value_name = "MODE", value_parser = ["16x", "4x"])]
+    pub downsample: Option<String>,
+
+    /// Megabytes of weights to keep widened to f32; the rest are widened each time they are used
+    #[arg(long, value_name = "MB", default_value_t = 2048)]
+    weight_budget: u32,
+}
+
+impl ModelArgs {
+    /// The flags win over the defaults, which a reference's manifest may give.
+    pub fn load(&self, default_name: Option<&str>, default_downsample: Option<&str>) -> Result<Model> {
+        crate::device::check(self.device)?;
+        let options = LoadOptions {
+            device: self.device,
+            weight_budget: (self.weight_budget as usize) << 20,
+            downsample: self.downsample.as_deref().or(default_downsample).map(str::to_owned),
+        };
+        Model::load(&Checkpoint::open(self.name.as_deref().or(default_name))?, &options)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Run")]
+pub struct RunArgs {
+    /// Write the taps to this folder, in place of an earlier dump
+    #[arg(long, value_name = "DIR")]
+    pub dump: Option<PathBuf>,
+
+    /// inputs, layers, all, or globs such as 'ids,layer.*.out'
+    #[arg(long, value_name = "SET", default_value = "layers")]
+    pub taps: TapSet,
+
+    /// Print the model's next-token choice at every prompt row
+    #[arg(long)]
+    pub rows_argmax: bool,
+
+    /// Run exactly this many greedy steps and print the text
+    #[arg(long, value_name = "N", default_value = "0", value_parser = values::steps, allow_hyphen_values = true)]
+    pub decode: usize,
+
+    /// Feed the prompt in calls of at most this many rows; 0 is one call
+    #[arg(long, value_name = "N", default_value = "0", value_parser = values::chunk, allow_hyphen_values = true)]
+    pub chunk: usize,
+
+    /// Round as f32, f16, bf16, q8 or q4 does
+    #[arg(long, value_name = "TYPE", default_value = "f32")]
+    pub dtype: Precision,
+
+    /// Inject a fault, such as rope-theta=10000@3,7-9; can be repeated
+    #[arg(long, value_name = "ID[=VALUE][@LAYERS]")]
+    pub fault: Vec<FaultFlag>,
+}

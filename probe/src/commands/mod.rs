@@ -1,0 +1,36 @@
+//! What each way of calling `probe` does.
+
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+use crate::cli::{Cli, ListFormat};
+use crate::faults;
+
+pub fn dispatch(cli: &Cli) -> Result<ExitCode> {
+    if let Some(shell) = cli.completions {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Cli::command(), "probe", &mut script);
+        return print(&String::from_utf8_lossy(&script));
+    }
+    match cli.list_faults {
+        Some(ListFormat::Markdown) => print(&faults::as_markdown()),
+        Some(ListFormat::Text) => {
+            let model = cli.model.name.as_ref().map(|_| cli.model.load(None, None)).transpose()?;
+            print(&faults::as_text(model.as_ref()))
+        }
+        None => run::run(cli),
+    }
+}
+
+/// A reader that has gone away, as `head` does, is no error.
+fn print(text: &str) -> Result<ExitCode> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}

@@ -1,0 +1,99 @@
+//! `probe MODEL INPUT`: one forward, printed and dumped.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use layerbisect_dump::{Dump, DumpWriter, Manifest, Site};
+
+use crate::cli::{Cli, RunArgs};
+use crate::faults::Faults;
+use crate::inputs::Request;
+use crate::models::Model;
+use crate::rounding::Rounding;
+use crate::run::{Ending, Feed, Forward, Outcome, Recorder, describe};
+
+pub fn run(cli: &Cli) -> Result<ExitCode> {
+    let (args, pictures) = (&cli.run, cli.input.pictures()?);
+    let source = cli.input.inputs_from.as_deref().map(|path| open_source(path, args)).transpose()?;
+    if cli.model.name.is_none() {
+        eprintln!("note: using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
+    }
+    let healthy = cli.model.load(None, None)?;
+    let faults = Faults(args.fault.iter().map(|flag| flag.resolve(&healthy, args.chunk)).collect::<Result<_>>()?);
+    let model = faults.model(&healthy);
+    let (feed, request) = match &source {
+        Some(dump) => {
+            let feed = Feed::from_dump(&model, dump, &faults, args.decode);
+            (feed.with_context(|| format!("--inputs-from {}", dump.path().display()))?, None)
+        }
+        None => {
+            let request = cli.input.request(pictures, model.vision.is_some())?;
+            (Feed::from_request(&model, &request, &faults, args.decode)?, Some(request))
+        }
+    };
+
+    // Only now, with all input checked, may an earlier dump go.
+    let mut writer = args.dump.as_ref().map(DumpWriter::create).transpose()?;
+    let mut recorder = Recorder::new(writer.as_mut(), &args.taps);
+    let rounding = Rounding::to(args.dtype);
+    let forward = Forward { model: &model, faults: &faults, rounding, chunk: args.chunk, ending: ending(args) };
+    let outcome = forward.run(&feed, &mut recorder)?;
+    let manifest = describe(&model, &feed.prompt.crops, &recorder.mentioned);
+    if let Some(writer) = writer {
+        finish_dump(writer, manifest, cli, request.as_ref())?;
+    }
+    super::print(&report(&model, args, feed.prompt.ids.len(), &outcome))
+}
+
+fn open_source(path: &Path, args: &RunArgs) -> Result<Dump> {
+    let target = args.dump.as_ref().and_then(|dump| dump.canonicalize().ok());
+    ensure!(
+        target.is_none() || target != path.canonicalize().ok(),
+        "--dump would replace --inputs-from; use another folder"
+    );
+    Ok(Dump::open(path)?)
+}
+
+fn ending(args: &RunArgs) -> Option<Ending> {
+    match (args.rows_argmax, args.decode > 0 || args.dump.is_none()) {
+        (true, _) => Some(Ending::AllLogits),
+        (false, needs_a_token) => needs_a_token.then_some(Ending::LastLogits),
+    }
+}
+
+fn finish_dump(mut writer: DumpWriter, mut manifest: Manifest, cli: &Cli, request: Option<&Request>) -> Result<()> {
+    (manifest.chunk, manifest.precision) = (Some(cli.run.chunk), Some(cli.run.dtype));
+    manifest.device = Some(crate::device::name(cli.model.device));
+    manifest.request.downsample = cli.model.downsample.clone();
+    manifest.request.inputs_from = cli.input.inputs_from.as_ref().map(|path| path.display().to_string());
+    if let Some(request) = request {
+        manifest.request.prompt = Some(request.prompt.clone());
+        (manifest.request.raw, manifest.request.no_slices) = (request.raw, !request.slices);
+        // Goldens have no picture tap, and stay small without the pictures.
+        let picture_taps = [Site::Pixels, Site::VisionEmbed, Site::VisionLayer(0), Site::Pooled];
+        if picture_taps.into_iter().any(|site| cli.run.taps.contains(site)) {
+            request.pictures.iter().try_for_each(|picture| writer.add_picture(&picture.file, picture.extension))?;
+        }
+    }
+    Ok(writer.finish(manifest)?)
+}
+
+fn report(model: &Model, args: &RunArgs, rows: usize, outcome: &Outcome) -> String {
+    let mut lines = Vec::new();
+    if args.rows_argmax {
+        lines.push(outcome.choices.iter().fold("rows-argmax:".to_owned(), |line, id| line + &format!(" {id}")));
+    }
+    if args.decode > 0 {
+        let text = model.tokenizer.decode(&outcome.decoded);
+        lines.push(text.replace(|c: char| c.is_control() && !c.is_whitespace(), "\u{fffd}"));
+    }
+    if let Some(dump) = &args.dump {
+        let values = outcome.row_values;
+        lines.push(format!("dumped {rows} ids, 3 x {rows} positions and {values} row values to {}", dump.display()));
+    }
+    if let ([], [.., next]) = (&lines[..], &outcome.choices[..]) {
+        lines.push(format!("{rows} rows; the next token is {next} {:?}", model.tokenizer.decode(&[*next])));
+    }
+    lines.join("\n") + "\n"
+}

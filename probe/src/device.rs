@@ -1,0 +1,23 @@
+//! Makes sure that a device is there before any weight goes to it.
+
+use anyhow::{Result, ensure};
+use tch::{Cuda, Device};
+
+pub fn name(device: Device) -> String {
+    match device {
+        Device::Cuda(index) => format!("cuda:{index}"),
+        other => format!("{other:?}").to_lowercase(),
+    }
+}
+
+pub fn check(device: Device) -> Result<()> {
+    let (present, found) = match device {
+        Device::Cuda(index) => {
+            ((index as i64) < Cuda::device_count(), format!("{} CUDA devices", Cuda::device_count()))
+        }
+        Device::Mps => (tch::utils::has_mps(), "no Metal device".into()),
+        _ => return Ok(()),
+    };
+    ensure!(present, "--device {}: libtorch finds {found} here; use --device cpu", name(device));
+    Ok(())
+}

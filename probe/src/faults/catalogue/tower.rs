@@ -1,0 +1,85 @@
+use super::activation_named;
+use crate::faults::{Edit, Fault, Scale, Setting, Values, needs};
+use crate::layers::Resample;
+use crate::models::Tower;
+use tch::Kind;
+
+pub const FAULTS: &[Fault] = &[
+    Fault {
+        id: "tower-activation",
+        wrong: "uses another activation in the tower",
+        fix: "Use the vision config's `hidden_act`; the tanh GELU, the exact one and quick GELU all differ.",
+        needs: needs::TOWER,
+        values: Values::Names(&["quick_gelu", "relu", "silu", "gelu", "gelu_tanh"]),
+        forms: &[],
+        edit: Edit::TowerBlock(|block, setting| block.mlp.activation = activation_named(setting.name)),
+    },
+    Fault {
+        id: "tower-slices-unmasked",
+        wrong: "lets slices attend to each other, or to padding",
+        fix: "Run the tower's attention on each crop alone, or mask it to blocks on the diagonal.",
+        needs: needs::TOWER,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::TowerBlock(|block, _| block.attention.mask_hook = Some(|crops| vec![crops.iter().sum()])),
+    },
+    Fault {
+        id: "pos-table-resample",
+        wrong: "resamples the tower's learned position table another way",
+        fix: "Fit the table to each crop's grid as the model does: by buckets for SigLIP, bilinear with aligned corners for Qwen.",
+        needs: needs::TOWER,
+        values: Values::None,
+        forms: &["unaligned", "first-rows", "corner", "aligned", "buckets"],
+        edit: Edit::TowerInput(|tower, setting| {
+            tower.position_table.resample = match setting.form {
+                "first-rows" => Resample::FirstRows,
+                "corner" => Resample::Corner,
+                "buckets" => Resample::Buckets { by_steps: false },
+                form => Resample::Bilinear { align_corners: form == "aligned" },
+            }
+        }),
+    },
+    Fault {
+        id: "image-rows-scaled",
+        wrong: "multiplies the image rows by a constant",
+        fix: "Put the projector's rows in as they are; an embedding scale is for token rows only.",
+        needs: needs::TOWER,
+        values: Values::Scale(Scale {
+            meaning: "the factor",
+            healthy: |_| Some(1.0),
+            usual: &[2.0, 0.5],
+            range: [0.01, 100.0],
+        }),
+        forms: &[],
+        edit: Edit::Projector(scale_output),
+    },
+    Fault {
+        id: "projector-transposed",
+        wrong: "loads a square projector matrix transposed",
+        fix: "A linear layer's weight is stored as outputs x inputs; no shape check catches a square one.",
+        needs: needs::SQUARE_PROJECTOR,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::Projector(|tower, _| {
+            let mut linears = tower.projector.iter_mut().flat_map(|merger| merger.linears());
+            if let Some(linear) = linears.find(|linear| linear.is_square()) {
+                linear.weight = linear.weight.derive(|weight| weight.tr());
+            }
+        }),
+    },
+    Fault {
+        id: "deepstack-skipped",
+        wrong: "never adds the deepstack rows",
+        fix: "Add deepstack set K to the image rows after text layer K.",
+        needs: needs::DEEPSTACK,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::Deepstack(|added, _| added.zeros_like()),
+    },
+];
+
+fn scale_output(tower: &mut Tower, setting: Setting) {
+    if let Some(last) = tower.projector.last_mut().and_then(|merger| merger.linears().pop()) {
+        *last = last.derive(move |weight| weight.to_kind(Kind::Float) * setting.number);
+    }
+}

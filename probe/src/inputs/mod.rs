@@ -1,0 +1,22 @@
+//! From a request to what a model is fed: ids, pixels and positions.
+
+mod jpeg;
+mod layout;
+mod packing;
+mod picture;
+mod pixels;
+mod positions;
+mod processors;
+mod request;
+mod template;
+mod tokenizer;
+
+pub use layout::{Crop, Layout, Slicing};
+pub use packing::Packing;
+pub use picture::{MAX_PIXELS, Picture};
+pub use pixels::{CLIP_STATISTICS, Filter, HALF_STATISTICS, PixelSpec, Statistics};
+pub use positions::{Position, PositionScheme, continue_positions, count_positions};
+pub use processors::{Processor, Slices, Tiles, Whole};
+pub use request::Request;
+pub use template::Template;
+pub use tokenizer::Tokenizer;

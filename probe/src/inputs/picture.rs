@@ -1,0 +1,102 @@
+//! Decodes a picture to the bytes that Pillow gives transformers: upright RGB, with any alpha dropped.
+
+use std::io::Cursor;
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
+use tch::Tensor;
+
+use super::jpeg;
+use crate::checkpoint;
+use crate::geometry::Size;
+
+/// Pillow's own limit.
+pub const MAX_PIXELS: i64 = 178_956_970;
+
+#[derive(Clone)]
+pub struct Picture {
+    /// The file as the user gave it, which a dump keeps.
+    pub file: Rc<[u8]>,
+    pub extension: &'static str,
+    /// As stored, before `orientation`.
+    pub stored: Rc<RgbImage>,
+    pub orientation: Orientation,
+}
+
+impl Picture {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::decode(checkpoint::map(path)?).with_context(|| format!("cannot use the picture {}", path.display()))
+    }
+
+    pub fn decode(file: &[u8]) -> Result<Self> {
+        let format =
+            image::guess_format(file).ok().filter(|format| *format == ImageFormat::Jpeg || format.reading_enabled());
+        let format = format.context("it is not a PNG, JPEG, WebP, GIF or PPM file; convert it to one")?;
+        let (stored, orientation) =
+            if format == ImageFormat::Jpeg { jpeg::decode(file)? } else { decode_other(file, format)? };
+        let extension = if format == ImageFormat::Pnm { "ppm" } else { format.extensions_str()[0] };
+        Ok(Self { file: file.into(), extension, stored: Rc::new(stored), orientation })
+    }
+
+    pub fn solid(colour: [u8; 3], size: Size) -> Result<Self> {
+        let stored = RgbImage::from_pixel(size.width as u32, size.height as u32, Rgb(colour));
+        let mut file = Vec::new();
+        stored.write_to(&mut Cursor::new(&mut file), ImageFormat::Png)?;
+        Ok(Self {
+            file: file.into(),
+            extension: "png",
+            stored: Rc::new(stored),
+            orientation: Orientation::NoTransforms,
+        })
+    }
+
+    /// The upright size.
+    pub fn size(&self) -> Size {
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        let stored = Size::new(self.stored.height().into(), self.stored.width().into());
+        let on_its_side = matches!(self.orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        if on_its_side { stored.transposed() } else { stored }
+    }
+
+    /// The upright bytes, as 3 x height x width.
+    pub fn bytes(&self) -> Tensor {
+        let mut upright = DynamicImage::ImageRgb8(RgbImage::clone(&self.stored));
+        upright.apply_orientation(self.orientation);
+        let Size { height, width } = self.size();
+        Tensor::from_slice(upright.as_bytes()).view([height, width, 3]).permute([2, 0, 1])
+    }
+}
+
+pub(super) fn check_size(height: u32, width: u32) -> Result<()> {
+    let pixels = u64::from(height) * u64::from(width);
+    ensure!((1..=MAX_PIXELS as u64).contains(&pixels), "it is {height}x{width}, and the limit is {MAX_PIXELS} pixels");
+    Ok(())
+}
+
+fn decode_other(file: &[u8], format: ImageFormat) -> Result<(RgbImage, Orientation)> {
+    let mut reader = ImageReader::with_format(Cursor::new(file), format);
+    reader.no_limits();
+    let mut decoder = reader.into_decoder()?;
+    let (width, height) = decoder.dimensions();
+    check_size(height, width)?;
+    let orientation = decoder.orientation()?;
+    Ok((to_bytes(DynamicImage::from_decoder(decoder)?, format), orientation))
+}
+
+/// Pillow clips 16-bit grey to 255, keeps the high byte of a colour PNG, and scales a colour PPM.
+fn to_bytes(image: DynamicImage, format: ImageFormat) -> RgbImage {
+    let narrow: fn(u16) -> u8 = match image {
+        DynamicImage::ImageLuma16(_) => |value| value.min(255) as u8,
+        DynamicImage::ImageLumaA16(_) | DynamicImage::ImageRgb16(_) | DynamicImage::ImageRgba16(_)
+            if format == ImageFormat::Png =>
+        {
+            |value| (value >> 8) as u8
+        }
+        _ => return image.into_rgb8(),
+    };
+    let wide = image.into_rgb16();
+    RgbImage::from_fn(wide.width(), wide.height(), |x, y| Rgb(wide.get_pixel(x, y).0.map(narrow)))
+}

@@ -1,0 +1,100 @@
+//! Resizes and normalises crops with the kernels and the order of operations of transformers' default processors.
+
+use anyhow::Result;
+use tch::{Kind, Tensor};
+
+use super::{Layout, Picture};
+use crate::checkpoint::Config;
+use crate::geometry::Size;
+use crate::tensors::table;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Filter {
+    Nearest,
+    Bilinear,
+    Bicubic,
+    Lanczos,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Statistics {
+    pub mean: [f32; 3],
+    pub std: [f32; 3],
+}
+
+pub const HALF_STATISTICS: Statistics = Statistics { mean: [0.5; 3], std: [0.5; 3] };
+pub const CLIP_STATISTICS: Statistics =
+    Statistics { mean: [0.481_454_66, 0.457_827_5, 0.408_210_73], std: [0.268_629_54, 0.261_302_6, 0.275_777_1] };
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct PixelSpec {
+    pub filter: Filter,
+    /// Pillow's convention. Without it, as in OpenCV, a filter keeps its width when it shrinks a picture.
+    pub antialias: bool,
+    pub statistics: Statistics,
+    /// The byte value that stands for 1.
+    pub full_scale: f32,
+}
+
+impl PixelSpec {
+    pub fn read(settings: &Config, filter: Filter, statistics: Statistics) -> Result<Self> {
+        settings.check("do_resize", settings.or("do_resize", true)?, "only true is supported")?;
+        let filter = match settings.get::<i64>("resample")? {
+            None => filter,
+            Some(0) => Filter::Nearest,
+            Some(1) => Filter::Lanczos,
+            Some(2) => Filter::Bilinear,
+            Some(3) => Filter::Bicubic,
+            Some(_) => return Err(settings.invalid("resample", "supported are 0 to 3")),
+        };
+        let per_channel = |key, default| settings.or(key, default).or_else(|_| settings.need(key).map(|one| [one; 3]));
+        let statistics = match settings.or("do_normalize", true)? {
+            true => Statistics {
+                mean: per_channel("image_mean", statistics.mean)?,
+                std: per_channel("image_std", statistics.std)?,
+            },
+            false => Statistics { mean: [0.0; 3], std: [1.0; 3] },
+        };
+        let scale =
+            if settings.or("do_rescale", true)? { settings.or("rescale_factor", 1.0 / 255.0)? } else { 1.0_f64 };
+        Ok(Self { filter, antialias: true, statistics, full_scale: scale.recip() as f32 })
+    }
+
+    /// The picture's crops in the layout's order, each as 3 x height x width.
+    pub fn crops(&self, picture: &Picture, layout: &Layout) -> Vec<Tensor> {
+        let source = layout.via.iter().fold(picture.bytes(), |bytes, &size| self.resize(&bytes, size));
+        let canvas = layout.slicing.map(|slicing| self.resize(&source, slicing.cell.times(slicing.grid)));
+        let cut = |(cell, size): (Option<(i64, i64)>, Size)| match cell.zip(canvas.as_ref()) {
+            Some(((row, column), canvas)) => {
+                canvas.narrow(1, row * size.height, size.height).narrow(2, column * size.width, size.width)
+            }
+            None => self.resize(&source, size),
+        };
+        layout.crops().into_iter().map(|crop| self.normalise(&cut(crop))).collect()
+    }
+
+    /// How far one grey level moves a pixel.
+    pub fn grey_level(&self) -> f64 {
+        f64::from(self.full_scale * self.statistics.std.into_iter().fold(f32::MAX, f32::min)).recip()
+    }
+
+    fn resize(&self, bytes: &Tensor, size: Size) -> Tensor {
+        let (batch, size) = (bytes.unsqueeze(0), [size.height, size.width]);
+        let resized = match (self.filter, self.antialias) {
+            _ if bytes.size()[1..] == size => batch,
+            (Filter::Nearest, true) => batch.internal_upsample_nearest_exact2d(size, None, None),
+            (Filter::Nearest, false) => batch.upsample_nearest2d(size, None, None),
+            (Filter::Bilinear, true) => batch.internal_upsample_bilinear2d_aa(size, false, None, None),
+            (Filter::Bilinear, false) => batch.upsample_bilinear2d(size, false, None, None),
+            (Filter::Bicubic, true) => batch.internal_upsample_bicubic2d_aa(size, false, None, None),
+            (Filter::Bicubic, false) => batch.upsample_bicubic2d(size, false, None, None),
+            (Filter::Lanczos, _) => batch.internal_upsample_lanczos2d_aa(size, false, None, None),
+        };
+        resized.squeeze_dim(0)
+    }
+
+    fn normalise(&self, bytes: &Tensor) -> Tensor {
+        let in_bytes = |values: [f32; 3]| table(&values.map(|value| value * self.full_scale), bytes).view([3, 1, 1]);
+        (bytes.to_kind(Kind::Float) - in_bytes(self.statistics.mean)) / in_bytes(self.statistics.std)
+    }
+}

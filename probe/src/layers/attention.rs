@@ -1,0 +1,134 @@
+//! Softmax attention, for text models and towers alike.
+
+use anyhow::Result;
+use tch::Tensor;
+
+use super::kv_cache::KvCache;
+use super::{Linear, NormSpec, Qkv, QkvHook, RmsNorm, Rope};
+use crate::rounding::Rounding;
+use crate::tensors::table;
+use crate::weights::Scope;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct AttentionSpec {
+    pub heads: i64,
+    pub kv_heads: i64,
+    pub head_dim: i64,
+    pub scale: f64,
+    /// Within each head, the query projection holds the query and then a gate on the result.
+    pub gated: bool,
+    /// How many rows a row sees, itself included.
+    pub window: Option<i64>,
+}
+
+impl AttentionSpec {
+    pub fn new(heads: i64, kv_heads: i64, head_dim: i64) -> Self {
+        Self { heads, kv_heads, head_dim, scale: (head_dim as f64).powf(-0.5), gated: false, window: None }
+    }
+}
+
+/// Which rows a row attends to.
+pub enum Reach<'a> {
+    /// Those up to itself, after the ones in the cache.
+    Causal(&'a mut KvCache),
+    /// Those of its own run of rows, given the runs' lengths.
+    Segments(&'a [i64]),
+}
+
+#[derive(Clone)]
+pub struct Attention {
+    pub spec: AttentionSpec,
+    pub q: Linear,
+    pub k: Linear,
+    pub v: Linear,
+    pub out: Linear,
+    pub qk_norm: Option<[RmsNorm; 2]>,
+    pub rope: Option<Rope>,
+    pub qkv_hooks: Vec<QkvHook>,
+    /// Rewrites the segments' lengths, which are a tower's mask.
+    pub mask_hook: Option<fn(&[i64]) -> Vec<i64>>,
+}
+
+impl Attention {
+    pub fn new(spec: AttentionSpec, [q, k, v]: [Linear; 3], out: Linear) -> Self {
+        Self { spec, q, k, v, out, qk_norm: None, rope: None, qkv_hooks: Vec::new(), mask_hook: None }
+    }
+
+    /// The usual `q_proj`, `k_proj` and `v_proj`, and an output projection of the given name.
+    pub fn load(scope: &Scope, width: i64, spec: AttentionSpec, bias: bool, out: (&str, bool)) -> Result<Self> {
+        let project = |name, heads: i64| Linear::load(&scope.at(name), width, heads * spec.head_dim, bias);
+        let q = project("q_proj", if spec.gated { 2 * spec.heads } else { spec.heads })?;
+        let qkv = [q, project("k_proj", spec.kv_heads)?, project("v_proj", spec.kv_heads)?];
+        Ok(Self::new(spec, qkv, Linear::load(&scope.at(out.0), spec.heads * spec.head_dim, width, out.1)?))
+    }
+
+    pub fn load_qk_norm(&mut self, scope: &Scope, norm: NormSpec) -> Result<()> {
+        let load = |name| RmsNorm::load(&scope.at(name), self.spec.head_dim, norm);
+        self.qk_norm = Some([load("q_norm")?, load("k_norm")?]);
+        Ok(())
+    }
+
+    /// `positions` is rows x 3; only a rope needs it.
+    pub fn forward(&self, x: &Tensor, positions: Option<&Tensor>, reach: Reach, rounding: Rounding) -> Tensor {
+        let (mut qkv, gate) = self.project(x, rounding);
+        if let Some([q_norm, k_norm]) = &self.qk_norm {
+            (qkv.q, qkv.k) = (q_norm.forward(&qkv.q, rounding), k_norm.forward(&qkv.k, rounding));
+        }
+        if let Some((rope, positions)) = self.rope.as_ref().zip(positions) {
+            let rotation = rope.at(positions, rounding);
+            (qkv.q, qkv.k) = (rotation.apply(&qkv.q, rounding), rotation.apply(&qkv.k, rounding));
+        }
+        let qkv = qkv.through(&self.qkv_hooks, rounding);
+        let mut mixed = rounding.value(match reach {
+            Reach::Causal(cache) => self.attend_causally(&qkv, cache),
+            Reach::Segments(lengths) => self.attend_in_segments(&qkv, lengths),
+        });
+        if let Some(gate) = gate {
+            mixed = rounding.value(mixed * rounding.value(gate.sigmoid()));
+        }
+        self.out.forward(&mixed.flatten(1, 2), rounding)
+    }
+
+    fn project(&self, x: &Tensor, rounding: Rounding) -> (Qkv, Option<Tensor>) {
+        let AttentionSpec { heads, kv_heads, head_dim, gated, .. } = self.spec;
+        let by_head = |linear: &Linear, heads: i64| linear.forward(x, rounding).unflatten(1, [heads, -1]);
+        let q = by_head(&self.q, heads);
+        let gate = gated.then(|| q.narrow(2, head_dim, head_dim));
+        (Qkv { q: q.narrow(2, 0, head_dim), k: by_head(&self.k, kv_heads), v: by_head(&self.v, kv_heads) }, gate)
+    }
+
+    fn attend_causally(&self, qkv: &Qkv, cache: &mut KvCache) -> Tensor {
+        let q = qkv.q.transpose(0, 1).unsqueeze(0);
+        let [k, v] = cache.append(&qkv.k.transpose(0, 1), &qkv.v.transpose(0, 1)).map(|side| side.unsqueeze(0));
+        let (rows, seen) = (q.size()[2], k.size()[2]);
+        let window = self.spec.window.filter(|&window| window < seen);
+        // The kernel's own causal mask starts at the top left, so it suits only a first call.
+        let mask = (window.is_some() || (1 < rows && rows < seen)).then(|| {
+            let keys = table(&Vec::from_iter(0..seen), &q);
+            let distance = keys.narrow(0, seen - rows, rows).unsqueeze(1) - keys;
+            distance.ge(0).logical_and(&distance.lt(window.unwrap_or(seen)))
+        });
+        self.attend([q, k, v], mask.as_ref(), mask.is_none() && rows > 1).squeeze_dim(0)
+    }
+
+    /// Neighbouring segments of one length run as a batch, so nothing is padded or masked.
+    fn attend_in_segments(&self, qkv: &Qkv, lengths: &[i64]) -> Tensor {
+        let lengths = self.mask_hook.map_or_else(|| lengths.to_vec(), |hook| hook(lengths));
+        let mut start = 0;
+        let batches = lengths.chunk_by(i64::eq).map(|batch| {
+            let (count, length) = (batch.len() as i64, batch[0]);
+            let cut =
+                |side: &Tensor| side.narrow(0, start, count * length).unflatten(0, [count, length]).transpose(1, 2);
+            let mixed = self.attend([&qkv.q, &qkv.k, &qkv.v].map(cut), None, false);
+            start += count * length;
+            mixed.flatten(0, 1)
+        });
+        Tensor::cat(&batches.collect::<Vec<_>>(), 0)
+    }
+
+    /// From batch x heads x rows x channels to batch x rows x heads x channels.
+    fn attend(&self, [q, k, v]: [Tensor; 3], mask: Option<&Tensor>, causal: bool) -> Tensor {
+        let grouped = q.size()[1] != k.size()[1];
+        Tensor::scaled_dot_product_attention(&q, &k, &v, mask, 0.0, causal, self.spec.scale, grouped).transpose(1, 2)
+    }
+}

@@ -1,0 +1,128 @@
+//! A model is a spec read from `config.json` plus the shared layers. Each family's file holds only its wiring.
+
+mod idefics3;
+mod minicpm;
+mod qwen_vl;
+mod rope_config;
+mod siglip;
+mod text;
+mod text_spec;
+mod tower;
+
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+use tch::Device;
+
+pub use text::{Head, TextModel};
+pub use tower::{Features, Tower};
+
+use crate::checkpoint::{Checkpoint, Config};
+use crate::inputs::{PixelSpec, PositionScheme, Processor, Template, Tokenizer};
+use crate::weights::Store;
+
+type LoadVision = fn(&Source) -> Result<Vision>;
+
+/// Each `model_type`, and what loads its vision side if it has one.
+const FAMILIES: [(&str, Option<LoadVision>); 10] = [
+    ("idefics3", Some(idefics3::load)),
+    ("smolvlm", Some(idefics3::load)),
+    ("minicpmv4_6", Some(minicpm::load_4_6)),
+    ("minicpmv4_7", Some(minicpm::load_4_7)),
+    ("qwen3_5", Some(qwen_vl::load_qwen3_5)),
+    ("qwen3_vl", Some(qwen_vl::load_qwen3_vl)),
+    ("llama", None),
+    ("qwen2", None),
+    ("qwen3", None),
+    ("qwen3_5_text", None),
+];
+
+#[derive(Clone)]
+pub struct Model {
+    /// What a manifest calls it.
+    pub name: String,
+    pub architecture: String,
+    pub device: Device,
+    pub tokenizer: Rc<Tokenizer>,
+    pub template: Rc<Template>,
+    pub text: TextModel,
+    pub vision: Option<Vision>,
+}
+
+/// Everything between a picture and the rows that the text model receives.
+#[derive(Clone)]
+pub struct Vision {
+    pub processor: Rc<dyn Processor>,
+    pub pixels: PixelSpec,
+    pub tower: Tower,
+    /// The id of the token that each image row replaces.
+    pub pad: i64,
+    pub positions: PositionScheme,
+}
+
+pub struct LoadOptions {
+    pub device: Device,
+    /// Bytes of widened weights that may be kept.
+    pub weight_budget: usize,
+    pub downsample: Option<String>,
+}
+
+/// What a family's loader reads from.
+struct Source<'a> {
+    checkpoint: &'a Checkpoint,
+    config: &'a Config,
+    store: &'a Store,
+    tokenizer: &'a Tokenizer,
+    options: &'a LoadOptions,
+    text_width: i64,
+}
+
+impl Model {
+    pub fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
+        let config = checkpoint.config()?;
+        let architecture: String = config.need("model_type")?;
+        let Some((_, load_vision)) = FAMILIES.iter().find(|(name, _)| *name == architecture) else {
+            let supported = FAMILIES.map(|(name, _)| name).join(", ");
+            return Err(
+                config.invalid("model_type", format!("unknown architecture {architecture:?}; supported: {supported}"))
+            );
+        };
+        ensure!(
+            options.downsample.is_none() || architecture.starts_with("minicpmv4_"),
+            "--downsample is for MiniCPM-V 4.6 and 4.7, and this model is {architecture}"
+        );
+        let store = Store::open(checkpoint, options.device, options.weight_budget)?;
+        let text = TextModel::load(&config, &store)?;
+        let tokenizer = Tokenizer::load(checkpoint)?;
+        let source = Source {
+            checkpoint,
+            config: &config,
+            store: &store,
+            tokenizer: &tokenizer,
+            options,
+            text_width: text.width,
+        };
+        let vision = load_vision.map(|load| load(&source)).transpose()?;
+        store.check_all_used(is_outside_the_forward)?;
+        Ok(Self {
+            name: checkpoint.name.clone(),
+            architecture,
+            device: options.device,
+            template: Rc::new(Template::load(checkpoint, &tokenizer)?),
+            tokenizer: Rc::new(tokenizer),
+            text,
+            vision,
+        })
+    }
+
+    /// The rows of `ids` that the tower's rows replace.
+    pub fn image_rows(&self, ids: &[i64]) -> Vec<i64> {
+        let is_pad = |id| self.vision.as_ref().is_some_and(|vision| vision.pad == id);
+        (0..).zip(ids).filter(|&(_, &id)| is_pad(id)).map(|(row, _)| row).collect()
+    }
+}
+
+/// The speculative-decoding head, and buffers that older checkpoints saved.
+fn is_outside_the_forward(name: &str) -> bool {
+    name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq") || name.ends_with("embeddings.position_ids")
+}

@@ -1,0 +1,109 @@
+//! The vision tower and projector of every family, as steps that can each run alone.
+
+use anyhow::Result;
+use layerbisect_dump::Site;
+use tch::Tensor;
+
+use crate::geometry::Size;
+use crate::inputs::Packing;
+use crate::layers::{EncoderBlock, LayerNorm, Linear, Merger, PositionTable, Taps, WindowMerger};
+use crate::rounding::Rounding;
+use crate::tensors::table;
+
+#[derive(Clone)]
+pub struct Tower {
+    pub width: i64,
+    pub packing: Packing,
+    pub patch_embedding: Linear,
+    pub position_table: PositionTable,
+    pub blocks: Vec<EncoderBlock>,
+    /// Runs after the block with this index.
+    pub window_merger: Option<(usize, WindowMerger)>,
+    pub final_norm: Option<LayerNorm>,
+    pub projector: Vec<Merger>,
+    /// Each takes the output of the block with this index.
+    pub deepstack: Vec<(usize, Merger)>,
+}
+
+/// What the text model gets from the tower, each with one row for each image row.
+pub struct Features {
+    pub pooled: Tensor,
+    pub deepstack: Vec<Tensor>,
+}
+
+/// In all steps, `grids` holds each crop's grid of patches as it enters the tower.
+impl Tower {
+    pub fn forward(
+        &self,
+        pixels: &Tensor,
+        grids: &[Size],
+        rounding: Rounding,
+        taps: &mut dyn Taps,
+    ) -> Result<Features> {
+        let mut x = taps.tap(Site::VisionEmbed, self.embed(pixels, grids, rounding))?;
+        let mut deepstack = Vec::new();
+        for block in 0..self.blocks.len() {
+            x = taps.tap(Site::VisionLayer(block), self.block(block, &x, grids, rounding))?;
+            if let Some(set) = self.deepstack.iter().position(|(source, _)| *source == block) {
+                deepstack.push(taps.tap(Site::Deepstack(set), self.deepstack_rows(set, &x, grids, rounding))?);
+            }
+        }
+        Ok(Features { pooled: taps.tap(Site::Pooled, self.project(&x, grids, rounding))?, deepstack })
+    }
+
+    pub fn embed(&self, pixels: &Tensor, grids: &[Size], rounding: Rounding) -> Tensor {
+        let rounding = rounding.in_tower();
+        let patches = self.patch_embedding.forward(&rounding.value(self.packing.patches(pixels)), rounding);
+        let positions = grids.iter().map(|&grid| self.position_table.rows(grid, self.packing.block(), rounding));
+        rounding.value(patches + Tensor::cat(&positions.collect::<Vec<_>>(), 0))
+    }
+
+    /// From the previous block's output to this block's.
+    pub fn block(&self, index: usize, x: &Tensor, grids: &[Size], rounding: Rounding) -> Tensor {
+        let rounding = rounding.in_tower();
+        let (x, grids) = self.enter(index, x, grids, rounding);
+        let cells = grids.iter().flat_map(|grid| grid.cells(self.packing.block()));
+        let positions: Vec<i64> = cells.flat_map(|(row, column)| [0, row, column]).collect();
+        let crops: Vec<i64> = grids.iter().map(|grid| grid.area()).collect();
+        self.blocks[index].forward(&x, &table(&positions, &x).view([-1, 3]), &crops, rounding)
+    }
+
+    /// From the last block's output to the image rows.
+    pub fn project(&self, x: &Tensor, grids: &[Size], rounding: Rounding) -> Tensor {
+        let rounding = rounding.in_tower();
+        let (mut x, mut grids) = self.enter(self.blocks.len(), x, grids, rounding);
+        if let Some(norm) = &self.final_norm {
+            x = norm.forward(&x, rounding);
+        }
+        for merger in &self.projector {
+            x = merger.forward(&x, &grids, rounding);
+            grids = shrink(&grids, merger.side);
+        }
+        x
+    }
+
+    pub fn deepstack_rows(&self, set: usize, x: &Tensor, grids: &[Size], rounding: Rounding) -> Tensor {
+        self.deepstack[set].1.forward(x, grids, rounding.in_tower())
+    }
+
+    /// How many patches along each edge make one image row.
+    pub fn reduction(&self) -> i64 {
+        let mergers = self.projector.iter().chain(self.window_merger.iter().map(|(_, window)| &window.merger));
+        mergers.map(|merger| merger.side).product()
+    }
+
+    /// The rows and grids that step `index` works on: the window merger runs here if it is due.
+    fn enter(&self, index: usize, x: &Tensor, grids: &[Size], rounding: Rounding) -> (Tensor, Vec<Size>) {
+        match &self.window_merger {
+            Some((after, window)) if index > *after => {
+                let x = if index == after + 1 { window.forward(x, grids, rounding) } else { x.shallow_clone() };
+                (x, shrink(grids, window.merger.side))
+            }
+            _ => (x.shallow_clone(), grids.to_vec()),
+        }
+    }
+}
+
+fn shrink(grids: &[Size], side: i64) -> Vec<Size> {
+    grids.iter().map(|grid| grid.map(|edge| edge / side)).collect()
+}

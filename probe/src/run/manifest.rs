@@ -1,0 +1,29 @@
+//! What a dump says about the run that made it. It never says which faults were injected.
+
+use std::collections::BTreeSet;
+
+use layerbisect_dump::{ImageSpan, Manifest};
+
+use crate::inputs::Crop;
+use crate::models::Model;
+
+/// The part of the manifest that the model and the prompt decide.
+pub fn describe(model: &Model, crops: &[Crop], mentioned: &BTreeSet<i64>) -> Manifest {
+    let span = |crop: &Crop| ImageSpan {
+        picture: crop.picture,
+        start: crop.start,
+        rows: crop.outputs.height as usize,
+        columns: crop.outputs.width as usize,
+        region: Some(crop.region()),
+    };
+    Manifest {
+        program: Some("probe".into()),
+        versions: [("layerbisect".into(), env!("CARGO_PKG_VERSION").into())].into(),
+        commit: option_env!("LAYERBISECT_COMMIT").map(str::to_owned),
+        model: Some(model.name.clone()),
+        architecture: Some(model.architecture.clone()),
+        tokens: mentioned.iter().map(|&id| (id, model.tokenizer.decode(&[id]))).collect(),
+        image_spans: crops.iter().map(span).collect(),
+        ..Manifest::default()
+    }
+}

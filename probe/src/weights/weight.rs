@@ -1,0 +1,119 @@
+//! One weight: mapped in its stored type, widened to f32 on use, and kept that way while the budget lasts.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::rounding::Rounding;
+use crate::tensors::table;
+
+/// A matrix that isn't kept is widened in blocks of this many values, so that no copy is ever large.
+const BLOCK_VALUES: i64 = 4 << 20;
+
+pub struct Budget {
+    device: Device,
+    bytes_left: Cell<usize>,
+}
+
+impl Budget {
+    pub fn new(device: Device, bytes: usize) -> Self {
+        Self { device, bytes_left: Cell::new(bytes) }
+    }
+
+    fn take(&self, bytes: usize) -> bool {
+        self.bytes_left.get().checked_sub(bytes).map(|left| self.bytes_left.set(left)).is_some()
+    }
+}
+
+/// Clones share the stored tensor and its widened copy.
+#[derive(Clone)]
+pub struct Weight(Rc<Shared>);
+
+struct Shared {
+    stored: Box<dyn Fn() -> Tensor>,
+    budget: Rc<Budget>,
+    used_before: Cell<bool>,
+    kept: RefCell<Option<(Rounding, Tensor)>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let freed = self.kept.get_mut().as_ref().map_or(0, |(_, kept)| widened_bytes(kept));
+        self.budget.bytes_left.update(|left| left + freed);
+    }
+}
+
+fn widened_bytes(tensor: &Tensor) -> usize {
+    tensor.numel() * size_of::<f32>()
+}
+
+impl Weight {
+    pub(super) fn new(stored: Tensor, budget: Rc<Budget>) -> Self {
+        Self::computed(Box::new(move || stored.shallow_clone()), budget)
+    }
+
+    fn computed(stored: Box<dyn Fn() -> Tensor>, budget: Rc<Budget>) -> Self {
+        Self(Rc::new(Shared { stored, budget, used_before: Cell::new(false), kept: RefCell::new(None) }))
+    }
+
+    /// Another weight, made from this one's stored tensor whenever it is widened.
+    pub fn derive(&self, edit: impl Fn(Tensor) -> Tensor + 'static) -> Self {
+        let source = self.clone();
+        Self::computed(Box::new(move || edit(source.stored())), self.0.budget.clone())
+    }
+
+    pub fn is(&self, other: &Weight) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub fn shape(&self) -> Vec<i64> {
+        self.stored().size()
+    }
+
+    /// A weight that is never quantised, such as a norm's or a bias.
+    pub fn values(&self, rounding: Rounding) -> Tensor {
+        let make = || rounding.small_weight(self.widen(&self.stored()));
+        self.kept(rounding, make).unwrap_or_else(make)
+    }
+
+    /// Some rows of a table.
+    pub fn rows(&self, rows: &[i64], rounding: Rounding) -> Tensor {
+        let stored = self.stored();
+        rounding.matrix(self.widen(&stored.index_select(0, &table(rows, &stored))))
+    }
+
+    /// `x` times this matrix transposed.
+    pub fn multiply(&self, x: &Tensor, rounding: Rounding) -> Tensor {
+        let prepare = |stored: &Tensor| rounding.matrix(self.widen(stored));
+        if let Some(matrix) = self.kept(rounding, || prepare(&self.stored())) {
+            return x.matmul(&matrix.tr());
+        }
+        let stored = self.stored();
+        let blocks = stored.split((BLOCK_VALUES / stored.size()[1]).max(1), 0);
+        let mut products: Vec<Tensor> = blocks.iter().map(|block| x.matmul(&prepare(block).tr())).collect();
+        if products.len() == 1 { products.remove(0) } else { Tensor::cat(&products, -1) }
+    }
+
+    fn stored(&self) -> Tensor {
+        (self.0.stored)()
+    }
+
+    fn widen(&self, stored: &Tensor) -> Tensor {
+        stored.to_device(self.0.budget.device).to_kind(Kind::Float)
+    }
+
+    /// A copy is kept from the second use on, since a one-call prefill uses each weight once. Nothing is evicted:
+    /// layers are used in a cycle, where keeping the first ones beats any replacement.
+    fn kept(&self, rounding: Rounding, make: impl FnOnce() -> Tensor) -> Option<Tensor> {
+        let mut kept = self.0.kept.borrow_mut();
+        if kept.is_none()
+            && rounding.is_repeatable()
+            && self.0.used_before.replace(true)
+            && self.0.budget.take(widened_bytes(&self.stored()))
+        {
+            *kept = Some((rounding, make()));
+        }
+        kept.as_ref().filter(|(made_with, _)| *made_with == rounding).map(|(_, tensor)| tensor.shallow_clone())
+    }
+}
