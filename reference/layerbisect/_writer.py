@@ -50,7 +50,8 @@ class Writer:
             raise ValueError(f"{tap!r} is not the name of a tap, such as ids, embed, layer.0.out or decode.argmax")
         values, suffix = _to_array(rows)
         if site(tap) == "positions":  # stored plane by plane, so it can only be written when all rows are known
-            self._planes.setdefault(tap, []).append(_three_planes(values))
+            planes = _three_planes(values)
+            self._planes.setdefault(tap, []).append(planes)
         elif site(tap) in ("ids", "argmax"):
             self._write(tap, values.reshape(-1), suffix)
         elif tap == "pixels":

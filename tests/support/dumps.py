@@ -29,7 +29,7 @@ def row_errors(expected, actual):
 
 
 def assert_match(expected, actual, *, pooled=1e-5):
-    """Both dumps have the same taps: ids, positions and pixels exactly, `pooled` within its own bound, the rest 1e-4."""
+    """Both dumps have the same taps: ids, positions and pixels exactly, `pooled` within 1e-5, the rest 1e-4."""
     expected, actual = Dump(expected), Dump(actual)
     assert actual.manifest["shapes"] == expected.manifest["shapes"], actual.folder
     for tap in sorted(expected.taps, key=list(expected.manifest["shapes"]).index):

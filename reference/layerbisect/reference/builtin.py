@@ -3,9 +3,9 @@
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-CHECKOUT = _PACKAGE.parents[1]
 # A wheel carries its own copy of these fixtures; an editable install reads the checkout's.
-_FIXTURES = _PACKAGE / "fixtures" if (_PACKAGE / "fixtures").is_dir() else CHECKOUT / "fixtures"
+CHECKOUT = None if (_PACKAGE / "fixtures").is_dir() else _PACKAGE.parents[1]
+_FIXTURES = (CHECKOUT or _PACKAGE) / "fixtures"
 
 MODEL = _FIXTURES / "models" / "minicpmv4_7"
 PICTURE = _FIXTURES / "default" / "picture.png"

@@ -16,9 +16,11 @@ from .suite import read_cases
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        options = parse(arguments)
-        _run(options, read_cases(arguments, options, options.suite) if options.suite else {"": options})
-        sys.stdout.flush()
+        try:
+            options = parse(arguments)
+            _run(options, read_cases(arguments, options, options.suite) if options.suite else {"": options})
+        finally:
+            sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
     except (InputError, DumpError, OSError) as error:
@@ -56,7 +58,7 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Importing torch and transformers makes millions of objects that last. Searching them for garbage takes seconds."""
+    """Importing torch and transformers makes millions of objects that last. Looking for garbage takes seconds."""
     if "torch" in sys.modules:
         yield
         return

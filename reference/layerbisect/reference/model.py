@@ -71,6 +71,9 @@ class _Rounding:
         matrices = [part for part in parts if self.quantise and isinstance(part, nn.Linear | nn.Embedding)]
         matrices = [part for part in matrices if part.weight.shape[-1] % BLOCK == 0]
         self.quantised = {part.weight for part in matrices}
+        if self.quantise:  # the experts of a mixture are stacked into one tensor, outside any linear layer
+            experts = [weight for name, weight in model.decoder.named_parameters() if ".experts." in name]
+            self.quantised |= {weight for weight in experts if weight.ndim == 3 and weight.shape[-1] % BLOCK == 0}
         self.quantised_linears = [part for part in matrices if isinstance(part, nn.Linear)]
 
     def convert(self, weights: list[Tensor], stack: ExitStack) -> None:

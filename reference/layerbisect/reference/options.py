@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+import shtab
+
 from .._taps import TapSet
 from .._version import __version__
 from .errors import InputError
@@ -131,6 +133,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--tower-mask", choices=["auto", "always", "never"], help="mask the padding in MiniCPM-V 2.5 to 4.5's tower")
     add("--weight-budget", metavar="MB", type=_positive, help="widen a model larger than this a layer at a time")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the checkpoint")
+
+    shtab.add_argument_to(parser, "--completions", help="print a completion script for a shell")
+    for action in parser._actions:
+        if action.metavar in ("MODEL", "FILE", "DIR", "DUMP"):
+            vars(action)["complete"] = shtab.FILE
     return parser
 
 

@@ -82,6 +82,7 @@ class Session:
         return Prompt(
             ids,
             is_image & (pooled is not None),
+            self.family.image_row_inputs(is_image),
             positions=torch.from_numpy(given.positions(len(ids))),
             pooled=None if pooled is None else torch.tensor(pooled),
             deepstack=list(map(torch.tensor, deepstack)),
@@ -143,7 +144,7 @@ class Session:
 
 def _commit() -> str | None:
     """The checkout's commit, where the package runs from one."""
-    if not (builtin.CHECKOUT / ".git").exists():
+    if builtin.CHECKOUT is None or not (builtin.CHECKOUT / ".git").exists():
         return None
     try:
         command = ["git", "-C", str(builtin.CHECKOUT), "rev-parse", "--short", "HEAD"]

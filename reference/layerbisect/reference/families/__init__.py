@@ -20,6 +20,7 @@ _VISION: dict[str, type[Family]] = {
     "qwen3_vl": Qwen,
 }
 _TEXT = ("llama", "qwen2", "qwen3", "qwen3_5_text")
+_LIKE_QWEN = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe")
 _KNOWN = (*_VISION, "minicpmv", "minicpmo", *_TEXT)
 
 
@@ -32,5 +33,7 @@ def open_family(checkpoint: Checkpoint, trust_remote_code: bool) -> Family:
             f"{checkpoint.name}: has the unknown architecture {architecture!r}. Supported: {', '.join(_KNOWN)}, and "
             "any other language or vision-language model in transformers; --trust-remote-code runs a checkpoint's own"
         )
+    if architecture in _LIKE_QWEN:
+        return Qwen(checkpoint, trust_remote_code, known=False)
     family = _VISION.get(architecture, VisionFamily if checkpoint.has_tower else Family)
     return family(checkpoint, trust_remote_code, known=architecture in _KNOWN)

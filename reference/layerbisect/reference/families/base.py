@@ -51,6 +51,10 @@ class Family:
     def deepstack_sets(self) -> int:
         return 0
 
+    def image_row_inputs(self, is_image: Tensor) -> dict[str, Any]:
+        """What the forward must be told about image rows that come from a dump, where the processor would have."""
+        return {}
+
     def model_class(self) -> Any:
         return getattr(transformers, self.auto_model)
 

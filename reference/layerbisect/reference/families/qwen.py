@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3-VL: one grid of rows for each picture, or for each pair of frames."""
+"""Qwen3.5, Qwen3-VL and their relatives: one grid of rows for each picture, or for each pair of frames."""
 
 from ..prompt import WHOLE, Crop, Prompt
 from ..request import Request
@@ -12,7 +12,7 @@ class Qwen(VisionFamily):
 
     def deepstack_sets(self) -> int:
         indexes = getattr(self.config.vision_config, "deepstack_visual_indexes", [])
-        return len(indexes) if self.checkpoint.architecture == "qwen3_vl" else 0
+        return len(indexes) if self.checkpoint.architecture.startswith("qwen3_vl") else 0
 
     def crops(self, request: Request, prompt: Prompt) -> list[Crop]:
         merged, paired = self.config.vision_config.spatial_merge_size, self.config.vision_config.temporal_patch_size

@@ -39,6 +39,10 @@ class VisionFamily(Family):
         ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video"))
         return [token for token in ids if token is not None]
 
+    def image_row_inputs(self, is_image: Tensor) -> dict[str, Any]:
+        # Gemma 3 lets the rows of a picture attend to each other in both directions.
+        return {"token_type_ids": is_image[None].long()} if self.checkpoint.architecture == "gemma3" else {}
+
     def raw_placeholder(self, kind: str) -> tuple[str, str]:
         """The token that stands for an `image` or a `video`, and the text that --raw adds where it is missing."""
         token = (kind == "image" and getattr(self.processor, "boi_token", None)) or getattr(
