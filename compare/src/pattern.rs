@@ -143,6 +143,11 @@ impl WrongRows<'_> {
         spread(self.present(rows)).median as f32
     }
 
+    fn mean(self, rows: impl Iterator<Item = usize>) -> f32 {
+        let (sum, count) = self.present(rows).fold((0.0, 0.0), |(sum, count), error| (sum + error, count + 1.0));
+        sum / f32::max(count, 1.0)
+    }
+
     /// Whether each third of the prompt is clearly worse than the one before.
     fn grows(self) -> bool {
         let third = self.errors.len() / 3;
@@ -152,7 +157,7 @@ impl WrongRows<'_> {
 
     /// Whether the error was already near its level at `first` before it, and only crossed the noise there.
     fn creeps_in(self, first: usize) -> bool {
-        3.0 * self.typical(first.saturating_sub(8)..first) > self.typical(first..first + 8)
+        3.0 * self.typical(first.saturating_sub(8)..first) > self.mean(first..first + EDGE_ROWS)
     }
 
     /// Whether the error jumps at the multiples of `period`, as it does when each chunk starts wrongly.
@@ -161,8 +166,8 @@ impl WrongRows<'_> {
             return false;
         }
         let end = self.errors.len();
-        let after = |edge: usize| self.typical(edge..edge + EDGE_ROWS.min(period / 2));
-        let before = |edge: usize| self.typical(edge - period / 2..edge);
+        let after = |edge: usize| self.mean(edge..edge + EDGE_ROWS.min(period / 2));
+        let before = |edge: usize| self.mean(edge - period / 2..edge);
         let edges: Vec<_> = (2 * period..end).step_by(period).collect();
         if edges.is_empty() {
             // One boundary only: a lost state shows as several wrong rows that then fade.

@@ -43,6 +43,9 @@ fn read(values: &[i64], Layout { planes, by_row }: Layout, rows: Option<usize>) 
         false => ArrayView2::from_shape((planes, stored), values).ok()?,
     };
     let rows = Some(rows.unwrap_or(stored)).filter(|&rows| rows <= stored)?;
+    if planes == 1 && !is_padding(&values[rows..]) {
+        return None;
+    }
     let all = all.slice(s![.., ..rows]);
     let picked = match planes {
         1 => [0, 0, 0],
@@ -51,6 +54,11 @@ fn read(values: &[i64], Layout { planes, by_row }: Layout, rows: Option<usize>) 
         _ => [0, 1, 2],
     };
     Some(all.select(Axis(0), &picked).as_standard_layout().into_owned())
+}
+
+/// Any count of values is one plane with padding, so the padding has to look like it: one value, or a count.
+fn is_padding(values: &[i64]) -> bool {
+    [0, 1].iter().any(|&step| values.windows(2).all(|two| two[1].wrapping_sub(two[0]) == step))
 }
 
 /// Text counts up by one on all planes at once. Gives the length of the opening run of such rows, then their number.

@@ -38,6 +38,7 @@ pub(crate) fn scan(path: &Path, map: &NameMap) -> Result<Contents> {
     let mut scanner = Scanner { map, contents: Contents::default(), logs: Vec::new() };
     files.iter().try_for_each(|file| scanner.add_file(file))?;
     scanner.add_logs()?;
+    scanner.contents.ignored.sort();
     Ok(scanner.contents)
 }
 

@@ -74,7 +74,7 @@ pub(crate) fn stage(report: &Report, stage: Stage) -> Option<(Status, String)> {
     let worst = taps().map(|tap| tap.status).max()?;
     if let Some(first) = report.tap.filter(|tap| tap.site.stage() == stage) {
         let good = taps().rfind(|tap| tap.tap < first).map(|tap| format!("; the last good tap is {}", tap.tap));
-        return Some((Status::Diverged, format!("from {first}{}", good.unwrap_or_default())));
+        return Some((Status::Diverged, format!("at {first}{}", good.unwrap_or_default())));
     }
     Some(match taps().find(|tap| tap.status == worst) {
         Some(first) if worst > Status::Noise => (worst, format!("from {}", first.tap)),

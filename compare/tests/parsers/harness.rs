@@ -1,0 +1,79 @@
+//! Feeds bytes to one parser and compares whatever it reads. The seeded tests and the fuzzer share it.
+
+use std::fs;
+use std::io::{Cursor, Write};
+
+use layerbisect_compare::{Options, Pair, compare};
+use tempfile::TempDir;
+use zip::write::{SimpleFileOptions, ZipWriter};
+
+const ROWS: usize = 8;
+const WIDTH: usize = 8;
+
+/// A healthy bare dump of the shape that the seeds have, and a place for the other side.
+pub struct Bench(TempDir);
+
+impl Bench {
+    pub fn new() -> Self {
+        let bench = Self(TempDir::new().unwrap());
+        bench.write_taps("healthy");
+        bench
+    }
+
+    /// Whether the bytes gave a verdict, on either side. An error is fine too; a panic or a hang is not.
+    pub fn feed(&self, parser: &str, bytes: &[u8]) -> bool {
+        let (healthy, fed) = (self.0.path().join("healthy"), self.0.path().join(parser));
+        let mut options = Options::default();
+        fs::create_dir_all(&fed).unwrap();
+        match parser {
+            "npy" => fs::write(fed.join("layer.0.out.npy"), bytes),
+            "npz" => fs::write(fed.join("all.npz"), bytes),
+            "safetensors" => fs::write(fed.join("all.safetensors"), bytes),
+            "pickle" => fs::write(fed.join("all.pt"), torch_archive(bytes)),
+            "log" => fs::write(fed.join("run.log"), bytes),
+            "manifest" | "map" => {
+                self.write_taps(parser);
+                let name = if parser == "map" { "names.map" } else { "manifest.json" };
+                options.map.extend((parser == "map").then(|| fed.join(name).display().to_string()));
+                fs::write(fed.join(name), bytes)
+            }
+            _ => panic!("no parser is called {parser}"),
+        }
+        .unwrap();
+        let verdicts = [(&healthy, &fed), (&fed, &healthy)].map(|(reference, ours)| {
+            let report = Pair::open(reference, ours, &options).and_then(|pair| compare(&pair, &options));
+            report.map(|report| serde_json::to_string(&report).unwrap()).is_ok()
+        });
+        verdicts.contains(&true)
+    }
+
+    /// The folder's name shifts the values a little, so that two folders differ and floors come into play.
+    fn write_taps(&self, folder: &str) {
+        let dir = self.0.path().join(folder);
+        let ids: Vec<u8> = (0..ROWS as i32).flat_map(|id| (id % folder.len() as i32).to_le_bytes()).collect();
+        let counting: Vec<u8> = (0..ROWS as i32).flat_map(i32::to_le_bytes).collect();
+        let rows = floats(folder.len() as f32 / 100.0);
+        fs::create_dir_all(&dir).unwrap();
+        for name in ["pixels.f32", "vision.embed.f32", "embed.f32", "layer.0.out.f32", "layer.1.out.f32", "logits.f32"]
+        {
+            fs::write(dir.join(name), &rows).unwrap();
+        }
+        for (name, bytes) in [("ids.i32", &counting), ("positions.i32", &counting), ("argmax.i32", &ids)] {
+            fs::write(dir.join(name), bytes).unwrap();
+        }
+    }
+}
+
+fn floats(shift: f32) -> Vec<u8> {
+    (0..ROWS * WIDTH).flat_map(|at| ((at as f32).sin() + shift).to_le_bytes()).collect()
+}
+
+/// Wrapping the pickle here keeps the fuzzer's effort off the zip format.
+fn torch_archive(pickle: &[u8]) -> Vec<u8> {
+    let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in [("all/data.pkl", pickle), ("all/data/0", &floats(0.0))] {
+        zip.start_file(name, SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored)).unwrap();
+        zip.write_all(bytes).unwrap();
+    }
+    zip.finish().unwrap().into_inner()
+}

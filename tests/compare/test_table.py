@@ -1,0 +1,68 @@
+"""What a person sees."""
+
+import contextlib
+import json
+import os
+import pty
+import shutil
+import subprocess
+
+import pytest
+from bare import broken_from, refusal, save
+from support import ROOT, Dump, compare
+
+COMPARE = ROOT / "target" / "release" / "compare"
+
+
+@pytest.fixture
+def broken(taps, ours):
+    return save(ours, broken_from(taps, "layer.2.out", 0.3) | {"argmax": taps["argmax"] + 1})
+
+
+def test_the_verdict_comes_first_then_stages_taps_agreement_and_the_next_step(ref, broken):
+    lines = compare(ref, broken, expect=1).stdout.splitlines()
+    assert lines[0] == "Diverged at layer.2.out, in the layers stage: uniformly, from row 0 on."
+    starts = ["inputs     match", "positions  match", "layers     diverged", "layer.2.out", "argmax     0%", "Next"]
+    found = [next(at for at, line in enumerate(lines) if line.startswith(start)) for start in starts]
+    assert found == sorted(found)
+    assert lines[found[3]].split()[1] == "30%"
+    assert lines[found[3]].endswith("<- first")
+
+
+def on_a_terminal(*arguments, **environment):
+    screen, terminal = pty.openpty()
+    with subprocess.Popen([COMPARE, *arguments], stdout=terminal, env={"TERM": "xterm"} | environment):
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):  # how Linux says that the other end has closed
+            while more := os.read(screen, 4096):
+                shown += more
+    os.close(screen)
+    return shown
+
+
+def test_colour_is_for_terminals_that_want_it(ref, broken):
+    assert b"\x1b[" in on_a_terminal(ref, broken)
+    assert on_a_terminal(ref, broken, NO_COLOR="1").startswith(b"Diverged")
+    assert "\x1b" not in compare(ref, broken, expect=1).stdout
+
+
+def test_tokens_and_file_names_stay_text(ref, taps, ours, tmp_path):
+    manifest = Dump(copy := shutil.copytree(ref, tmp_path / "ref")).manifest
+    manifest["tokens"][str(taps["ids"][0])] = "\x1b[2J\r</script>"
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    taps["ids"][1] += 1
+    (save(ours, taps) / "stray\x1b[2J\n").touch()
+    shown = on_a_terminal(copy, ours)
+    assert b"\x1b[2J" not in shown
+    assert rb'"\u{1b}[2J\r</script>"' in shown
+    assert rb"stray\u{1b}[2J\n" in shown
+    assert "\x1b" not in refusal(ref, tmp_path / "\x1b[2J")
+
+
+def test_a_closed_pipe_is_quiet_and_keeps_the_exit_code(ref, broken):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([COMPARE, ref, broken], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")
