@@ -24,6 +24,10 @@ test-real *args: build
 fixtures *args:
     python -m fixtures.make "$@"
 
+# Check probe against reference on random weights of the published size: minicpmv4_7 (3 GB) or minicpmv2_6 (16 GB)
+full-size *args: build
+    python bench/full_size.py "$@"
+
 # Check formatting, lints and types
 lint:
     cargo fmt --all --check

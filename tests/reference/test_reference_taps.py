@@ -189,6 +189,7 @@ def test_the_command_runs_as_typed_from_any_folder(tmp_path):
     result = reference_process("--dump", "ref/", "--rows-argmax", "--decode", 2, cwd=tmp_path, env=offline)
     dump = Dump(tmp_path / "ref")
     rows, text = len(dump["ids"]), "".join(dump.manifest["tokens"][str(token)] for token in dump["decode.ids"])
+    text = "".join(letter if letter.isprintable() or letter.isspace() else "\ufffd" for letter in text)
     assert result.stdout == (
         f"rows-argmax: {' '.join(map(str, dump['argmax']))}\n{text}\n"
         f"dumped {rows} ids, 3 x {rows} positions and {dump['pooled'].size} row values to ref/\n"

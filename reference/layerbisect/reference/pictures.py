@@ -38,9 +38,16 @@ def open_picture(path: Path) -> Picture:
 def decode_picture(data: bytes, name: str, extension: str) -> Picture:
     with blame(f"{name}: can't be decoded"):
         image = ImageOps.exif_transpose(open_image(data, name))
-        with warnings.catch_warnings(action="ignore"):  # about dropping a palette's transparency
-            image = image.convert("RGB")
+        image = opaque(image)
     return Picture(image, extension if re.fullmatch("[A-Za-z0-9]+", extension) else "img", data)
+
+
+def opaque(image: Image.Image) -> Image.Image:
+    """RGB with any transparency dropped, which is what transformers makes of a picture that it is given by path."""
+    with warnings.catch_warnings(action="ignore"):  # about doing so to a palette
+        image = image.convert("RGB")
+    image.info.pop("transparency", None)  # or a processor would paint that colour white
+    return image
 
 
 def open_image(data: bytes, name: str) -> Image.Image:

@@ -1,6 +1,7 @@
 """Runs requests on one model, which is loaded when the first of them needs it."""
 
 import os
+import re
 import subprocess
 from functools import cached_property
 from importlib.metadata import version
@@ -24,6 +25,8 @@ from .options import Options
 from .prompt import Prompt
 from .record import Record, decode, refuse_non_finite
 from .request import Request
+
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f]")  # all control characters but white space
 
 
 class Session:
@@ -61,8 +64,9 @@ class Session:
         if options.rows_argmax:
             lines.append("rows-argmax: " + " ".join(map(str, calls[0].argmax.tolist())))
         if options.decode:
-            lines.append(decode(self.family.tokenizer, calls[1].ids.tolist()))
-        rows, values = len(prompt.ids), int(prompt.is_image.sum()) * self.family.text_config.hidden_size
+            lines.append(_TERMINAL_CONTROLS.sub("\ufffd", decode(self.family.tokenizer, calls[1].ids.tolist())))
+        rows = len(prompt.ids)
+        values = int(prompt.is_image.sum()) * self.family.text_config.hidden_size if calls else 0
         if options.dump:
             lines.append(f"dumped {rows} ids, 3 x {rows} positions and {values} row values to {options.dump}")
         if not lines:

@@ -16,7 +16,7 @@ from PIL import Image, ImageSequence
 
 from .errors import InputError, blame, read_bytes
 from .options import MAX_PIXELS
-from .pictures import MAX_FILE_BYTES, Picture, open_image, open_picture
+from .pictures import MAX_FILE_BYTES, Picture, opaque, open_image, open_picture
 
 DEFAULT_FPS = 1.0
 DEFAULT_MAX_FRAMES = 32
@@ -86,7 +86,7 @@ def _gif(path: Path, fps: float) -> tuple[int, Pick]:
         for sample in samples:
             with blame(f"{path}: can't be decoded"):
                 gif.seek(min(bisect_right(ends, sample * 1000 / fps), len(ends) - 1))
-                frame = gif.convert("RGB")
+                frame = opaque(gif)
             yield Picture(frame)
 
     return math.ceil(ends[-1] * fps / 1000), pick

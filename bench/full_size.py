@@ -1,0 +1,61 @@
+"""Runs reference and probe on a random checkpoint of a published size, and reports their time, memory and agreement."""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+RELEASE = ROOT / "target" / "release"
+PHOTO = ROOT / "fixtures" / "pictures" / "photo.jpg"  # 480x640
+
+
+def measure(name: str, command: list[str | Path]) -> None:
+    """Heap is the resident memory that no file backs. The rest, mapped weights and libraries, can be evicted."""
+    start, resident, heap = time.perf_counter(), 0, 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                memory = process.memory_info()
+                resident, heap = max(resident, memory.rss), max(heap, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.02)
+    if process.returncode != 0:
+        sys.exit(f"{name} failed with exit code {process.returncode}")
+    print(
+        f"{name:<10} {time.perf_counter() - start:6.1f} s, peak {resident / 1e9:.1f} GB resident, {heap / 1e9:.1f} GB heap"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev full-size", description=__doc__)
+    parser.add_argument("family", nargs="?", choices=["minicpmv4_7", "minicpmv2_6"], default="minicpmv4_7")
+    family = parser.parse_args().family
+    folder = ROOT / "scratch" / family
+    model = folder / "model"
+    if not model.exists():
+        partial = folder / "partial"  # so that an interrupted build is not taken for a whole one
+        subprocess.run(
+            [sys.executable, "-m", "fixtures.make", family, partial, "--size", "published"], cwd=ROOT, check=True
+        )
+        partial.rename(model)
+
+    request: list[str | Path] = [model, "--image", PHOTO, "--decode", "2", "--taps", "layers,layer.*"]
+    measure(
+        "reference", [Path(sys.executable).parent / "reference", *request, "--floor", "none", "--dump", folder / "ref"]
+    )
+    measure("probe", [RELEASE / "probe", *request, "--dump", folder / "ours"])
+    compared = subprocess.run([RELEASE / "compare", folder / "ref", folder / "ours", "--json"], stdout=subprocess.PIPE)
+    report = json.loads(compared.stdout)
+    errors = {tap["tap"]: tap.get("max") or 0 for tap in report["taps"] if "argmax" not in tap["tap"]}
+    worst = max(errors, key=errors.__getitem__)
+    print(f"{report['verdict']} on {len(report['taps'])} taps; the worst row is off by {errors[worst]:.1e}, in {worst}")
+    return 0 if report["verdict"] == "match" else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
