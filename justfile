@@ -28,6 +28,10 @@ fixtures *args:
 full-size *args: build
     python bench/full_size.py "$@"
 
+# Run a benchmark of bench/, such as accuracy; further arguments go to it
+bench name *args: build
+    python -m "bench.$1" "${@:2}"
+
 # Check formatting, lints and types
 lint:
     cargo fmt --all --check
