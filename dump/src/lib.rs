@@ -30,4 +30,5 @@ pub use side::{TOP_K, TopK};
 pub use tap::{Part, Site, Stage, Tap};
 pub use tap_set::TapSet;
 pub use tensor::{Dtype, Tensor};
+pub use text::decode as decode_text;
 pub use writer::DumpWriter;

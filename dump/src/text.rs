@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 /// Drops a byte order mark, and reads UTF-16 where one announces it, as PowerShell's `>` does.
-pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         Cow::Owned(String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()))
     };

@@ -1,6 +1,6 @@
 //! The flags that say what the model is asked.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
@@ -47,6 +47,13 @@ pub struct InputArgs {
 }
 
 impl InputArgs {
+    /// A suite's case names files relative to the suite. Those on the `common` command line stay as they are.
+    pub(super) fn find_own_paths_in(&mut self, folder: &Path, common: &Self) {
+        let single = [(&mut self.inputs_from, &common.inputs_from)];
+        let own = single.into_iter().filter(|(own, common)| own != common).flat_map(|(own, _)| own);
+        own.chain(&mut self.image[common.image.len()..]).for_each(|path| *path = folder.join(&path));
+    }
+
     /// The pictures that the flags name. They are read before the model, so that a wrong path costs no download.
     pub fn pictures(&self) -> Result<Vec<Picture>> {
         let solid = self.solid.map(|colour| Picture::solid(colour, self.size.unwrap_or(Size::square(448))));

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod input;
+mod suite;
 mod values;
 
 use std::path::PathBuf;
@@ -9,6 +10,8 @@ use anyhow::Result;
 use clap::{Args, Parser, ValueEnum};
 use layerbisect_dump::{Precision, TapSet};
 use tch::Device;
+
+pub use suite::read_cases;
 
 use crate::checkpoint::Checkpoint;
 use crate::faults::FaultFlag;
@@ -23,7 +26,7 @@ Examples:
 
 /// Runs a vision-language model step by step and dumps it, or names the bug in a port's dump.
 #[derive(Parser)]
-#[command(name = "probe", version, after_help = EXAMPLES)]
+#[command(name = "probe", version, after_help = EXAMPLES, args_override_self = true)]
 pub struct Cli {
     #[command(flatten)]
     pub model: ModelArgs,
@@ -33,6 +36,10 @@ pub struct Cli {
 
     #[command(flatten)]
     pub run: RunArgs,
+
+    /// Run a list of cases on one loaded model, each into a sub-folder of --dump
+    #[arg(long, value_name = "FILE", conflicts_with = "list_faults")]
+    pub suite: Option<PathBuf>,
 
     /// List the faults, or those that MODEL can have
     #[arg(long, value_name = "FORMAT", num_args = 0..=1, require_equals = true, default_missing_value = "text")]
@@ -49,7 +56,7 @@ pub enum ListFormat {
     Markdown,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, PartialEq)]
 pub struct ModelArgs {
     /// A checkpoint's folder or a Hugging Face id [default: the built-in tiny MiniCPM-V 4.7]
     #[arg(value_name = "MODEL")]

@@ -1,49 +1,85 @@
 //! `probe MODEL INPUT`: one forward, printed and dumped.
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use layerbisect_dump::{Dump, DumpWriter, Manifest, Site};
 
-use crate::cli::{Cli, RunArgs};
+use crate::cli::{Cli, RunArgs, read_cases};
 use crate::faults::Faults;
 use crate::inputs::Request;
 use crate::models::Model;
 use crate::rounding::Rounding;
 use crate::run::{Ending, Feed, Forward, Outcome, Recorder, describe};
 
-pub fn run(cli: &Cli) -> Result<ExitCode> {
-    let (args, pictures) = (&cli.run, cli.input.pictures()?);
-    let source = cli.input.inputs_from.as_deref().map(|path| open_source(path, args)).transpose()?;
-    if cli.model.name.is_none() {
-        eprintln!("note: using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
-    }
-    let healthy = cli.model.load(None, None)?;
-    let faults = Faults(args.fault.iter().map(|flag| flag.resolve(&healthy, args.chunk)).collect::<Result<_>>()?);
-    let model = faults.model(&healthy);
-    let (feed, request) = match &source {
-        Some(dump) => {
-            let feed = Feed::from_dump(&model, dump, &faults, args.decode);
-            (feed.with_context(|| format!("--inputs-from {}", dump.path().display()))?, None)
-        }
-        None => {
-            let request = cli.input.request(pictures, model.vision.is_some())?;
-            (Feed::from_request(&model, &request, &faults, args.decode)?, Some(request))
-        }
-    };
+/// One request, checked and ready to run.
+struct Job<'a> {
+    cli: &'a Cli,
+    model: Model,
+    faults: Faults,
+    request: Option<Request>,
+    feed: Feed,
+}
 
-    // Only now, with all input checked, may an earlier dump go.
-    let mut writer = args.dump.as_ref().map(DumpWriter::create).transpose()?;
-    let mut recorder = Recorder::new(writer.as_mut(), &args.taps);
-    let rounding = Rounding::to(args.dtype);
-    let forward = Forward { model: &model, faults: &faults, rounding, chunk: args.chunk, ending: ending(args) };
-    let outcome = forward.run(&feed, &mut recorder)?;
-    let manifest = describe(&model, &feed.prompt.crops, &recorder.mentioned);
-    if let Some(writer) = writer {
-        finish_dump(writer, manifest, cli, request.as_ref())?;
+/// The healthy model for each `--downsample` that was asked for.
+type Models = BTreeMap<Option<String>, Model>;
+
+pub fn run(cli: &Cli) -> Result<ExitCode> {
+    let mut models = Models::new();
+    let Some(path) = &cli.suite else { return Job::prepare(cli, &mut models)?.run() };
+    let cases = read_cases(path, cli)?;
+    let place = |name: &str| format!("{}: case {name}", path.display());
+    let jobs = cases.iter().map(|case| Job::prepare(&case.cli, &mut models).with_context(|| place(&case.name)));
+    for (case, job) in cases.iter().zip(jobs.collect::<Result<Vec<_>>>()?) {
+        eprintln!("note: case {}", case.name);
+        job.run().with_context(|| place(&case.name))?;
     }
-    super::print(&report(&model, args, feed.prompt.ids.len(), &outcome))
+    Ok(ExitCode::SUCCESS)
+}
+
+impl<'a> Job<'a> {
+    fn prepare(cli: &'a Cli, models: &mut Models) -> Result<Self> {
+        let (args, pictures) = (&cli.run, cli.input.pictures()?);
+        let source = cli.input.inputs_from.as_deref().map(|path| open_source(path, args)).transpose()?;
+        if cli.model.name.is_none() && models.is_empty() {
+            eprintln!("note: using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
+        }
+        let healthy = match models.entry(cli.model.downsample.clone()) {
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            Entry::Vacant(place) => place.insert(cli.model.load(None, None)?),
+        };
+        let faults = Faults(args.fault.iter().map(|flag| flag.resolve(healthy, args.chunk)).collect::<Result<_>>()?);
+        let model = faults.model(healthy);
+        let (feed, request) = match &source {
+            Some(dump) => {
+                let feed = Feed::from_dump(&model, dump, &faults, args.decode);
+                (feed.with_context(|| format!("--inputs-from {}", dump.path().display()))?, None)
+            }
+            None => {
+                let request = cli.input.request(pictures, model.vision.is_some())?;
+                (Feed::from_request(&model, &request, &faults, args.decode)?, Some(request))
+            }
+        };
+        Ok(Self { cli, model, faults, request, feed })
+    }
+
+    fn run(&self) -> Result<ExitCode> {
+        let Self { cli, model, faults, request, feed } = self;
+        let args = &cli.run;
+        // Only now, with all input checked, may an earlier dump go.
+        let mut writer = args.dump.as_ref().map(DumpWriter::create).transpose()?;
+        let mut recorder = Recorder::new(writer.as_mut(), &args.taps);
+        let rounding = Rounding::to(args.dtype);
+        let forward = Forward { model, faults, rounding, chunk: args.chunk, ending: ending(args) };
+        let outcome = forward.run(feed, &mut recorder)?;
+        let manifest = describe(model, &feed.prompt.crops, &recorder.mentioned);
+        if let Some(writer) = writer {
+            finish_dump(writer, manifest, cli, request.as_ref())?;
+        }
+        super::print(&report(model, args, feed.prompt.ids.len(), &outcome))
+    }
 }
 
 fn open_source(path: &Path, args: &RunArgs) -> Result<Dump> {

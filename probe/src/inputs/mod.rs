@@ -1,6 +1,7 @@
 //! From a request to what a model is fed: ids, pixels and positions.
 
 mod jpeg;
+mod json_file;
 mod layout;
 mod packing;
 mod picture;
@@ -11,6 +12,7 @@ mod request;
 mod template;
 mod tokenizer;
 
+pub use json_file::read_json;
 pub use layout::{Crop, Layout, Slicing};
 pub use packing::Packing;
 pub use picture::{MAX_PIXELS, Picture};
