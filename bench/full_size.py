@@ -26,9 +26,8 @@ def measure(name: str, command: list[str | Path]) -> None:
             time.sleep(0.02)
     if process.returncode != 0:
         sys.exit(f"{name} failed with exit code {process.returncode}")
-    print(
-        f"{name:<10} {time.perf_counter() - start:6.1f} s, peak {resident / 1e9:.1f} GB resident, {heap / 1e9:.1f} GB heap"
-    )
+    seconds = time.perf_counter() - start
+    print(f"{name:<10} {seconds:6.1f} s, peak {resident / 1e9:.1f} GB resident, {heap / 1e9:.1f} GB heap")
 
 
 def main() -> int:

@@ -174,6 +174,15 @@ def test_logits_in_blocks_of_rows(tmp_path, monkeypatch):
     assert_match(tmp_path / "whole", tmp_path / "blocks")
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "minicpmv4_5"])
+def test_device_auto(tmp_path, monkeypatch, family):
+    """Without a GPU this can only show that accelerate's placement leaves a model that runs."""
+    reference(MODELS / family, "--floor", "none", "--dump", tmp_path / "cpu")
+    monkeypatch.setattr("layerbisect.reference.session.device_map", lambda device: device)
+    reference(MODELS / family, "--device", "auto", "--dump", tmp_path / "auto")
+    assert_match(tmp_path / "cpu", tmp_path / "auto")
+
+
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="NOT TESTED: there is no GPU")
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 @pytest.mark.parametrize("spread", [False, True])

@@ -9,6 +9,7 @@ from . import builtin
 from .errors import InputError, blame, notice, read_json
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+_MAX_LAYERS = 1000
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,16 @@ def find_checkpoint(model: str | None, with_code: bool) -> Checkpoint:
     config = read_json(folder / "config.json")
     if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
         raise InputError(f"{folder / 'config.json'}: has no model_type, so it is not a transformers checkpoint")
+    _check_depth(config, folder / "config.json")
     return Checkpoint(name, folder, config)
+
+
+def _check_depth(config: dict[str, Any], path: Path) -> None:
+    """transformers builds every layer before it looks at the weights, however many the config claims."""
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key in ("num_hidden_layers", "depth"):
+            if isinstance(part.get(key), int) and part[key] > _MAX_LAYERS:
+                raise InputError(f"{path}: {key} is {part[key]}, past the limit of {_MAX_LAYERS}")
 
 
 def _download(model: str, with_code: bool) -> Path:

@@ -93,9 +93,11 @@ class _Rounding:
 
 def _load(family: Family, device_map: str | None, budget_mb: int | None) -> Any:
     stored = _stored_tensors(family.checkpoint.folder)
+    if "quantization_config" not in family.checkpoint.config:  # packed weights have other shapes
+        family.check_shapes({name: shape for name, (_, _, shape) in stored.items()})
     counts: Counter[str] = Counter()
-    for _, stored_type, size in stored.values():
-        counts[stored_type] += size
+    for _, stored_type, shape in stored.values():
+        counts[stored_type] += math.prod(shape)
     free = psutil.virtual_memory().available * _SHARE_OF_MEMORY if device_map is None else math.inf
     narrow = _STORED_TYPES.get(max(counts, key=counts.__getitem__), torch.float32)
     if (
@@ -114,14 +116,14 @@ def _load(family: Family, device_map: str | None, budget_mb: int | None) -> Any:
     return module
 
 
-def _stored_tensors(folder: Path) -> dict[str, tuple[Path, str, int]]:
-    """The file, type and number of values of each tensor."""
+def _stored_tensors(folder: Path) -> dict[str, tuple[Path, str, list[int]]]:
+    """The file, type and shape of each tensor."""
     tensors = {}
     for file in sorted(folder.glob("*.safetensors")):
         with blame(f"{file}: is damaged", "fetch it again"), safe_open(file, "pt") as shard:
             for name in shard.keys():  # noqa: SIM118 (not a dict)
                 tensor = shard.get_slice(name)
-                tensors[name] = file, tensor.get_dtype(), math.prod(tensor.get_shape())
+                tensors[name] = file, tensor.get_dtype(), tensor.get_shape()
     if not tensors:
         raise InputError(f"{folder}: has no weights in .safetensors files")
     return tensors

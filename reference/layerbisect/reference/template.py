@@ -10,6 +10,7 @@ from .errors import InputError, blame
 from .messages import Chat
 
 _SECONDS = 5
+_MAX_CHARACTERS = 8_000_000  # two million tokens or so; a tokenizer needs hundreds of bytes for each
 
 
 def render(processor: Any, chat: Chat, messages: list[dict[str, Any]], model: str) -> str:
@@ -18,7 +19,10 @@ def render(processor: Any, chat: Chat, messages: list[dict[str, Any]], model: st
         raise InputError(f"{model}: has no chat template; use --raw to feed the prompt as typed")
     with blame(f"{model}: its chat template failed", "--raw skips it"), _time_limit():
         variables = {"add_generation_prompt": True} | chat.chat_template_kwargs
-        return str(processor.apply_chat_template(messages, tools=chat.tools, tokenize=False, **variables))
+        text = str(processor.apply_chat_template(messages, tools=chat.tools, tokenize=False, **variables))
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"the prompt has {len(text):,} characters, past the limit of {_MAX_CHARACTERS:,}; shorten it")
+    return text
 
 
 def as_text(chat: Chat, **placeholders: str) -> list[dict[str, Any]]:

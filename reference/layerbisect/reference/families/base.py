@@ -1,7 +1,9 @@
 """A text-only transformers model, and the base of every other family."""
 
 import inspect
-from collections.abc import Iterable, Set
+import math
+from collections.abc import Iterable, Mapping, Sequence, Set
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import torch
@@ -57,6 +59,20 @@ class Family:
 
     def model_class(self) -> Any:
         return getattr(transformers, self.auto_model)
+
+    def skeleton(self) -> Any:
+        """The model without any weights."""
+        with blame(f"{self.checkpoint.folder / 'config.json'}: describes no valid model"), torch.device("meta"):
+            return self.model_class().from_config(
+                deepcopy(self.config), trust_remote_code=self.local["trust_remote_code"]
+            )
+
+    def check_shapes(self, stored: Mapping[str, Sequence[int]]) -> None:
+        """Catches a config that disagrees with the weights, before transformers allocates whatever sizes it claims."""
+        wanted = {name: weight.shape for name, weight in self.skeleton().named_parameters() if name in stored}
+        # By size, since transformers rearranges some tensors as it loads them.
+        differing = [name for name, shape in wanted.items() if math.prod(stored[name]) != math.prod(shape)]
+        self.check_tensors([(name, stored[name], wanted[name]) for name in differing], set(), set())
 
     def load(self, dtype: torch.dtype, device_map: str | None) -> Any:
         folder = self.checkpoint.folder

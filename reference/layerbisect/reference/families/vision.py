@@ -66,9 +66,7 @@ class VisionFamily(Family):
     def positions(self, prompt: Prompt) -> Tensor:
         if prompt.pixels is None:
             return super().positions(prompt)
-        with torch.device("meta"):
-            skeleton = self.model_class().from_config(self.config, trust_remote_code=self.local["trust_remote_code"])
-        rope_index = getattr(skeleton.base_model, "get_rope_index", None)
+        rope_index = getattr(self.skeleton().base_model, "get_rope_index", None)
         if rope_index is None:
             return super().positions(prompt)
         planes: Tensor = rope_index(prompt.ids[None], **accepted(rope_index, prompt.inputs))[0]

@@ -66,10 +66,13 @@ class ResamplerFamily(Family):
         }
         return Prompt(ids, is_image, {"data": data}, torch.cat(layout.strips, -1)[None], layout.crops, counts)
 
+    def skeleton(self) -> Any:
+        with blame(f"{self.checkpoint.folder}: its model can't be built"), accelerate.init_empty_weights():
+            return self._own_model() if self.local["trust_remote_code"] else self._composition()
+
     def load(self, dtype: torch.dtype, device_map: str | None) -> Any:
         # Not from_pretrained: that leaves the position tables of the published code unset, being no weights.
-        with blame(f"{self.checkpoint.folder}: its model can't be built"), accelerate.init_empty_weights():
-            model = self._own_model() if self.local["trust_remote_code"] else self._composition()
+        model = self.skeleton()
         files = sorted(self.checkpoint.folder.glob("*.safetensors"))
         stored = {
             name: tensor for file in files for name, tensor in load_file(file).items() if not name.startswith(_SPEECH)
