@@ -4,6 +4,7 @@ mod checkpoint;
 mod cli;
 mod commands;
 mod device;
+mod explain;
 mod faults;
 mod geometry;
 mod inputs;

@@ -7,7 +7,7 @@ mod values;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Parser, ValueEnum};
+use clap::{ArgAction, Args, Parser, ValueEnum};
 use layerbisect_dump::{Precision, TapSet};
 use tch::Device;
 
@@ -41,8 +41,21 @@ pub struct Cli {
     #[arg(long, value_name = "FILE", conflicts_with = "list_faults")]
     pub suite: Option<PathBuf>,
 
+    /// Compare the port's dump OURS with the reference's, and name the bug by reproducing it
+    #[arg(long, num_args = 2, value_names = ["REF", "OURS"], action = ArgAction::Set, help_heading = "Explain")]
+    #[arg(conflicts_with_all = ["InputArgs", "RunArgs", "suite", "list_faults"])]
+    pub explain: Vec<PathBuf>,
+
+    /// Write the first wrong step's input, the expected output and the port's to this folder, as .npy files
+    #[arg(long, value_name = "DIR", requires = "explain", help_heading = "Explain")]
+    pub repro: Option<PathBuf>,
+
+    #[command(flatten, next_help_heading = "Explain")]
+    pub compare: layerbisect_compare::Options,
+
     /// List the faults, or those that MODEL can have
     #[arg(long, value_name = "FORMAT", num_args = 0..=1, require_equals = true, default_missing_value = "text")]
+    #[arg(help_heading = None)]
     pub list_faults: Option<ListFormat>,
 
     /// Print the completion script for a shell

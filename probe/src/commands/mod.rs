@@ -1,5 +1,6 @@
 //! What each way of calling `probe` does.
 
+mod explain;
 mod run;
 
 use std::io::{self, Write};
@@ -16,6 +17,9 @@ pub fn dispatch(cli: &Cli) -> Result<ExitCode> {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut Cli::command(), "probe", &mut script);
         return print(&String::from_utf8_lossy(&script));
+    }
+    if let [reference, ours] = &cli.explain[..] {
+        return explain::run(cli, reference, ours);
     }
     match cli.list_faults {
         Some(ListFormat::Markdown) => print(&faults::as_markdown()),

@@ -1,11 +1,12 @@
 //! Applies a set of faults at each point of a run.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use anyhow::{Context, Result};
 use tch::{Kind, Tensor};
 
-use super::{Edit, Fault, NormPlace, Setting};
+use super::{Edit, Fault, NormPlace, Setting, Values};
 use crate::geometry::Size;
 use crate::inputs::{Crop, Layout, Packing, Picture, Position};
 use crate::layers::{DecoderLayer, LayerCache, Mixer};
@@ -15,7 +16,7 @@ use crate::models::{Model, Vision};
 pub struct Injection {
     pub fault: &'static Fault,
     pub setting: Setting,
-    /// `None` is everywhere. A position fault that names layers acts inside them, and leaves the `positions` tap right.
+    /// `None` is everywhere. The final norm is the layer after the last. A position fault that names layers acts inside them, and leaves the `positions` tap right.
     pub layers: Option<BTreeSet<usize>>,
 }
 
@@ -28,7 +29,47 @@ impl Injection {
 #[derive(Clone, Default)]
 pub struct Faults(pub Vec<Injection>);
 
+/// As `--fault` takes it.
+impl fmt::Display for Injection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { fault, setting, layers } = self;
+        f.write_str(fault.id)?;
+        if fault.forms.first().is_some_and(|&default| default != setting.form) {
+            write!(f, ":{}", setting.form)?;
+        }
+        match fault.values {
+            Values::None => {}
+            Values::Names(_) => write!(f, "={}", setting.name)?,
+            _ => write!(f, "={}", setting.number)?,
+        }
+        let layers = layers.as_ref().map(|layers| layers.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
+        layers.map_or(Ok(()), |layers| write!(f, "@{layers}"))
+    }
+}
+
+impl fmt::Display for Faults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|injection| write!(f, "{injection};"))
+    }
+}
+
 impl Faults {
+    pub fn with(&self, injection: Injection) -> Self {
+        self.and(&Self(vec![injection]))
+    }
+
+    pub fn and(&self, more: &Self) -> Self {
+        Self([&self.0[..], &more.0].concat())
+    }
+
+    pub fn without(&self, index: usize) -> Self {
+        Self([&self.0[..index], &self.0[index + 1..]].concat())
+    }
+
+    pub fn those(&self, keep: impl Fn(&Injection) -> bool) -> Self {
+        Self(self.0.iter().filter(|injection| keep(injection)).cloned().collect())
+    }
+
     fn edits(&self) -> impl Iterator<Item = (Edit, &Injection)> {
         self.0.iter().map(|injection| (injection.fault.edit, injection))
     }
@@ -44,7 +85,7 @@ impl Faults {
             }
             match (edit, &mut model.text.head.norm) {
                 (Edit::Head(edit), _) => edit(&mut model.text),
-                (Edit::Norm(edit), Some(norm)) if injection.layers.is_none() => {
+                (Edit::Norm(edit), Some(norm)) if injection.covers(healthy.text.layers.len()) => {
                     edit(&mut norm.spec, NormPlace::Residual, injection.setting)
                 }
                 _ => model.vision.iter_mut().for_each(|vision| edit_vision(vision, edit, injection)),

@@ -17,7 +17,7 @@ pub use layout::{Crop, Layout, Slicing};
 pub use packing::Packing;
 pub use picture::{MAX_PIXELS, Picture};
 pub use pixels::{CLIP_STATISTICS, Filter, HALF_STATISTICS, PixelSpec, Statistics};
-pub use positions::{Position, PositionScheme, continue_positions, count_positions};
+pub use positions::{Position, PositionScheme, continue_positions};
 pub use processors::{Processor, Slices, Tiles, Whole};
 pub use request::Request;
 pub use template::Template;

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use anyhow::{Result, ensure};
 use tch::Device;
 
-pub use text::{Head, TextModel};
+pub use text::TextModel;
 pub use tower::{Features, Tower};
 
 use crate::checkpoint::{Checkpoint, Config};

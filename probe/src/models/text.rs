@@ -5,6 +5,7 @@ use tch::Tensor;
 
 use super::text_spec::{MixerSpec, TextSpec};
 use crate::checkpoint::Config;
+use crate::inputs::Position;
 use crate::layers::{Attention, DecoderLayer, DeltaNet, Linear, Mixer, Mlp, RmsNorm, Rope};
 use crate::rounding::Rounding;
 use crate::weights::{Scope, Store, Weight};
@@ -56,8 +57,9 @@ impl TextModel {
         Ok(Self { vocab: spec.vocab, width: spec.width, context: spec.context, embedding, layers, head })
     }
 
-    /// Readies the ropes for a prompt whose positions end at `length`.
-    pub fn fit_length(&mut self, length: i64) {
+    /// Readies the ropes for a prompt with these positions.
+    pub fn fit_length(&mut self, positions: &[Position]) {
+        let length = positions.iter().flatten().max().map_or(0, |last| last + 1);
         let ropes = self.layers.iter_mut().filter_map(|layer| layer.attention()?.rope.as_mut());
         ropes.for_each(|rope| rope.fit_length(length));
     }

@@ -86,6 +86,12 @@ impl Tower {
         self.deepstack[set].1.forward(x, grids, rounding.in_tower())
     }
 
+    /// How many rows the first `blocks` blocks leave.
+    pub fn rows_after(&self, blocks: usize, grids: &[Size]) -> i64 {
+        let merged = self.window_merger.as_ref().filter(|(after, _)| blocks > after + 1);
+        shrink(grids, merged.map_or(1, |(_, window)| window.merger.side)).into_iter().map(Size::area).sum()
+    }
+
     /// How many patches along each edge make one image row.
     pub fn reduction(&self) -> i64 {
         let mergers = self.projector.iter().chain(self.window_merger.iter().map(|(_, window)| &window.merger));

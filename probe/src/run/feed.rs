@@ -73,7 +73,7 @@ pub fn read_positions(dump: &Dump, rows: usize, steps: usize) -> Result<Option<V
 }
 
 /// A dump's `pooled` and then each of the model's deepstack sets, where it has them.
-pub fn read_features(model: &Model, dump: &Dump, image_rows: usize) -> Result<Vec<Option<Tensor>>> {
+fn read_features(model: &Model, dump: &Dump, image_rows: usize) -> Result<Vec<Option<Tensor>>> {
     let sets = model.vision.as_ref().map_or(0, |vision| vision.tower.deepstack.len());
     let read = |site: Site| {
         let Some(rows) = dump.rows(site, model.text.width as usize)?.filter(|_| image_rows > 0) else {

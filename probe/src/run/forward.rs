@@ -49,7 +49,7 @@ impl Forward<'_> {
         let Some(ending) = ending else { return Ok(outcome) };
 
         let mut text = self.model.text.clone();
-        text.fit_length(positions[..rows].iter().flatten().max().map_or(0, |last| last + 1));
+        text.fit_length(&positions[..rows]);
         let layers = text.layers.len();
         let mut run = TextRun::new(&text, self.faults, self.rounding, 0..layers, ending);
         recorder.progress = progress::bar("prefill", layers * rows);

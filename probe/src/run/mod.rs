@@ -8,7 +8,7 @@ mod prompt;
 mod recorder;
 mod text_run;
 
-pub use feed::{Feed, read_features, read_positions};
+pub use feed::{Feed, read_positions};
 pub use forward::{Forward, Outcome};
 pub use manifest::describe;
 pub use prefill::{Prefill, Sequence};

@@ -1,0 +1,188 @@
+//! Decides which steps to search, in which order, and keeps what is found.
+
+use std::collections::BTreeSet;
+
+use indicatif::ProgressBar;
+use layerbisect_dump::Site;
+
+use super::extent::{Finding, spread};
+use super::fit::Fitter;
+use super::lab::Lab;
+use super::search::{OVERFLOW, Outcome, Search};
+use crate::faults::{self, Faults, Injection};
+use crate::tensors::to_host;
+
+/// Operations to spend on looking under the noise of steps that seem healthy. Some of each kind always get a look.
+const SCREENING_COST: f64 = 2e11;
+
+/// About how many replays one search of one step takes.
+const REPLAYS_PER_SEARCH: f64 = 100.0;
+
+/// After this many loud steps that nothing explains, more would only be the same unknown bug again.
+const MOST_UNEXPLAINED: usize = 2;
+
+#[derive(Default)]
+pub struct Diagnosis {
+    pub findings: Vec<Finding>,
+    /// Faults that fit some steps equally well, and those steps.
+    pub tie: Option<(Vec<&'static str>, Vec<usize>)>,
+    /// The steps that were replayed, in order.
+    pub examined: Vec<usize>,
+}
+
+impl Diagnosis {
+    /// `suspects` are the steps to examine, in order.
+    pub fn make(lab: &Lab, suspects: &[usize], progress: &ProgressBar) -> Self {
+        let mut diagnosis = Self::default();
+        for &step in suspects {
+            progress.set_message(lab.steps[step].to.to_string());
+            diagnosis.examined.extend(lab.can_replay(step).then_some(step));
+            progress.inc(1);
+            // What follows NaN or Inf says nothing.
+            if first_non_finite(lab, step).is_some() {
+                break;
+            }
+        }
+        diagnosis.explain_loud_steps(lab, progress);
+        diagnosis.explain_non_finite(lab);
+        if diagnosis.first_unexplained(lab).is_none() {
+            diagnosis.screen(lab, progress);
+        }
+        diagnosis.findings.sort_by_key(|finding| finding.steps[0]);
+        diagnosis
+    }
+
+    /// The faults that can be replayed.
+    pub fn faults(&self) -> Faults {
+        let injections = self.findings.iter().map(|finding| finding.injection.clone());
+        Faults(injections.filter(|injection| injection.fault.id != OVERFLOW).collect())
+    }
+
+    pub fn excess(&self, lab: &Lab, step: usize) -> f64 {
+        lab.remainder(step, &self.faults()).map_or(0.0, |left| left.excess)
+    }
+
+    /// The first step whose own error is too large even with the faults that were found.
+    pub fn first_unexplained(&self, lab: &Lab) -> Option<usize> {
+        self.loud(lab).next()
+    }
+
+    fn loud(&self, lab: &Lab) -> impl Iterator<Item = usize> {
+        // A fault can make its step chaotic, so that no replay reproduces it closely. It still explains the step.
+        let is_mostly_explained = |step: usize| {
+            let energy = |faults: &Faults| lab.remainder(step, faults).map_or(0.0, |left| left.energy);
+            self.excess(lab, step) < 2.0 && energy(&self.faults()) < 0.02 * energy(&Faults::default())
+        };
+        self.examined.iter().copied().filter(move |&step| self.excess(lab, step) > 1.0 && !is_mostly_explained(step))
+    }
+
+    fn explain_loud_steps(&mut self, lab: &Lab, progress: &ProgressBar) {
+        let (mut tried, mut failures) = (BTreeSet::new(), 0);
+        while failures < MOST_UNEXPLAINED {
+            let loud: Vec<usize> = self.loud(lab).filter(|step| !tried.contains(step)).collect();
+            let Some(&step) = loud.first() else { break };
+            tried.insert(step);
+            progress.set_message(format!("trying faults on {}", lab.steps[step].to));
+            failures += usize::from(!self.search(lab, &[step], true));
+        }
+        // Several layers together may tell apart what one can't.
+        if let Some((_, steps)) = self.tie.clone() {
+            let panel = self.alike(lab, steps[0]);
+            if panel.len() > 1 {
+                self.search(lab, &panel[..panel.len().min(4)], false);
+            }
+        }
+    }
+
+    /// Returns whether it found anything.
+    fn search(&mut self, lab: &Lab, panel: &[usize], is_loud: bool) -> bool {
+        let proved = match (Search { lab, panel, known: &self.faults() }).run(is_loud) {
+            Outcome::Proved(proved) => Faults(proved),
+            Outcome::Tied(ids) => {
+                self.tie.get_or_insert((ids, panel.to_vec()));
+                return false;
+            }
+            Outcome::Nothing => return false,
+        };
+        self.tie.take_if(|(ids, _)| proved.0.iter().any(|injection| ids.contains(&injection.fault.id)));
+        for (member, injection) in proved.0.iter().enumerate() {
+            let waiting = Faults(proved.0[member + 1..].to_vec());
+            self.findings.push(spread(lab, injection.clone(), panel, &self.examined, &self.faults().and(&waiting)));
+        }
+        // Where two faults share layers, the first was placed without knowing the second's extent.
+        for index in (0..self.findings.len() - 1).filter(|_| self.findings.len() > 1).collect::<Vec<_>>() {
+            let Finding { injection, steps } = self.findings.remove(index);
+            let finding = spread(lab, injection, &steps, &self.examined, &self.faults());
+            self.findings.insert(index, finding);
+        }
+        true
+    }
+
+    /// The examined steps that can have the same faults as this one.
+    fn alike(&self, lab: &Lab, step: usize) -> Vec<usize> {
+        let kind = |step: usize| {
+            let part = if let Site::Layer(_, part) = lab.steps[step].to.site { Some(part) } else { None };
+            let possible = faults::all().filter(|fault| !matches!(fault.edit, faults::Edit::Deepstack(_)));
+            (part, possible.map(|fault| lab.scope(&[step], fault).is_some()).collect::<Vec<_>>())
+        };
+        let own = kind(step);
+        self.examined.iter().copied().filter(|&other| kind(other) == own).collect()
+    }
+
+    /// Looks under the noise: first for a fault in all layers of a kind, then for one in a single step.
+    fn screen(&mut self, lab: &Lab, progress: &ProgressBar) {
+        progress.set_message("looking under the noise");
+        let level = |diagnosis: &Self, step| lab.remainder(step, &diagnosis.faults()).map_or(0.0, |left| left.level);
+        // Where the port is far more exact than its precision, nothing is hidden.
+        let mut steps: Vec<usize> =
+            self.examined.iter().copied().filter(|&step| self.excess(lab, step) > 0.01).collect();
+        let searches = |steps: &[usize]| (SCREENING_COST / (REPLAYS_PER_SEARCH * lab.cost(steps))) as usize;
+        let kinds: BTreeSet<Vec<usize>> = steps.iter().map(|&step| self.alike(lab, step)).collect();
+        for mut panel in kinds {
+            panel.retain(|step| steps.contains(step));
+            let affordable = searches(&panel[..1]);
+            if affordable > 0 || lab.steps[panel[0]].is_text() {
+                panel.truncate(affordable.clamp(1, 6));
+                self.search(lab, &panel, false);
+            }
+        }
+        steps.sort_by(|&a, &b| level(self, b).total_cmp(&level(self, a)));
+        let (start, budget) = (lab.replayer.spent.get(), SCREENING_COST / 2.0);
+        for step in steps {
+            if lab.replayer.spent.get() - start + REPLAYS_PER_SEARCH * lab.cost(&[step]) <= budget {
+                self.search(lab, &[step], false);
+            }
+        }
+    }
+
+    /// NaN or Inf is an overflow, unless some other fault makes the replay blow up too.
+    fn explain_non_finite(&mut self, lab: &Lab) {
+        let Some(&step) = self.examined.last().filter(|&&step| first_non_finite(lab, step).is_some()) else { return };
+        let blows_up = |faults: &Faults| lab.exact(step, faults).is_some_and(|rows| !non_finite_rows(&rows).is_empty());
+        let known = self.faults();
+        if blows_up(&known) {
+            return;
+        }
+        let fitter = Fitter { lab, panel: &[step], base: &known, edges: &[], thorough: false };
+        let fixed = faults::all().filter(|fault| matches!(fault.values, faults::Values::None));
+        let culprit =
+            fixed.flat_map(|fault| fitter.first_guesses(fault)).find(|guess| blows_up(&known.with(guess.clone())));
+        let overflow = || {
+            let fault = faults::all().find(|fault| fault.id == OVERFLOW)?;
+            let layers = lab.steps[step].to.site.layer().map(|layer| [layer].into());
+            Some(Injection { fault, setting: fault.default_setting(lab.model(), 0), layers })
+        };
+        self.findings.extend(culprit.or_else(overflow).map(|injection| Finding { injection, steps: vec![step] }));
+    }
+}
+
+/// The port's first row with NaN or Inf in this step's output.
+pub fn first_non_finite(lab: &Lab, step: usize) -> Option<usize> {
+    let (ours, present) = lab.replayer.port.floats(lab.steps[step].to)?;
+    non_finite_rows(&ours).first().map(|row| present.start + row)
+}
+
+fn non_finite_rows(rows: &tch::Tensor) -> Vec<usize> {
+    let finite: Vec<bool> = to_host(&rows.isfinite().all_dim(1, false));
+    (0..finite.len()).filter(|&row| !finite[row]).collect()
+}
