@@ -54,6 +54,8 @@ class Session:
             raise InputError(f"{self.checkpoint.name}: its tokenizer gives id {largest}, past the config's vocab_size")
         if request.options.tower_mask != "auto" and self.checkpoint.generation is None:
             notice("--tower-mask has no effect: this model's tower never pads a crop")
+        if request.options.no_slices and request.pictures and not self.family.known:
+            notice(f"--no-slices has no effect: {self.checkpoint.architecture}'s processor keeps its own settings")
         return prompt
 
     def run(self, request: Request, prompt: Prompt) -> list[str]:
