@@ -1,6 +1,9 @@
 //! Low precision, emulated in f32: CPUs multiply f32 ten times faster than they do bf16.
 
+use std::cell::RefCell;
+
 use layerbisect_dump::Precision;
+use tch::kind::INT64_CPU;
 use tch::{Kind, Tensor};
 
 /// The weights that share one scale in llama.cpp's Q8_0 and Q4_0.
@@ -80,7 +83,7 @@ impl Rounding {
 /// Applies `round` to the last axis in blocks. A short last block is padded with zeros, which change no scale.
 fn by_blocks(x: &Tensor, round: impl Fn(&Tensor) -> Tensor) -> Tensor {
     let width = *x.size().last().expect("a matrix");
-    let padded = x.constant_pad_nd([0, (-width).rem_euclid(BLOCK)]);
+    let padded = if width % BLOCK == 0 { x.shallow_clone() } else { x.constant_pad_nd([0, BLOCK - width % BLOCK]) };
     round(&padded.reshape([-1, BLOCK])).reshape(padded.size()).narrow(-1, 0, width)
 }
 
@@ -98,7 +101,22 @@ fn four_bits(blocks: &Tensor) -> Tensor {
 
 fn with_noise(blocks: &Tensor, levels: f64) -> Tensor {
     let step = blocks.abs().amax(-1, true) / levels;
-    blocks.addcmul(&(blocks.rand_like() - 0.5), &step)
+    blocks.addcmul(&uniform_like(blocks), &step)
+}
+
+/// Values between -1/2 and 1/2, cut from a pool at a random place: drawing them anew takes longer than the layer does.
+fn uniform_like(x: &Tensor) -> Tensor {
+    const PLACES: i64 = 1 << 16;
+    thread_local!(static POOL: RefCell<Tensor> = RefCell::new(Tensor::from_slice::<f32>(&[])));
+    let count = x.numel() as i64;
+    let place = Tensor::randint(PLACES, [], INT64_CPU).int64_value(&[]);
+    POOL.with_borrow_mut(|pool| {
+        let missing = count + PLACES - pool.size()[0];
+        if missing > 0 {
+            *pool = Tensor::cat(&[pool.to_device(x.device()), Tensor::rand(missing, (x.kind(), x.device())) - 0.5], 0);
+        }
+        pool.narrow(0, place, count).view_as(x)
+    })
 }
 
 fn as_f16(scale: &Tensor) -> Tensor {

@@ -59,7 +59,7 @@ impl Diagnosis {
     }
 
     pub fn excess(&self, lab: &Lab, step: usize) -> f64 {
-        lab.remainder(step, &self.faults()).map_or(0.0, |left| left.excess)
+        lab.quick_remainder(step, &self.faults()).map_or(0.0, |left| left.excess)
     }
 
     /// The first step whose own error is too large even with the faults that were found.
@@ -132,24 +132,27 @@ impl Diagnosis {
     /// Looks under the noise: first for a fault in all layers of a kind, then for one in a single step.
     fn screen(&mut self, lab: &Lab, progress: &ProgressBar) {
         progress.set_message("looking under the noise");
-        let level = |diagnosis: &Self, step| lab.remainder(step, &diagnosis.faults()).map_or(0.0, |left| left.level);
+        let level =
+            |diagnosis: &Self, step| lab.quick_remainder(step, &diagnosis.faults()).map_or(0.0, |left| left.level);
         // Where the port is far more exact than its precision, nothing is hidden.
         let mut steps: Vec<usize> =
-            self.examined.iter().copied().filter(|&step| self.excess(lab, step) > 0.01).collect();
-        let searches = |steps: &[usize]| (SCREENING_COST / (REPLAYS_PER_SEARCH * lab.cost(steps))) as usize;
+            self.examined.iter().copied().filter(|&step| self.excess(lab, step) > 0.1).collect();
+        // A port that has one proved fault will be dumped again, and a faint second one can wait for that.
+        let budget =
+            |diagnosis: &Self| if diagnosis.findings.is_empty() { SCREENING_COST } else { SCREENING_COST / 20.0 };
         let kinds: BTreeSet<Vec<usize>> = steps.iter().map(|&step| self.alike(lab, step)).collect();
         for mut panel in kinds {
             panel.retain(|step| steps.contains(step));
-            let affordable = searches(&panel[..1]);
-            if affordable > 0 || lab.steps[panel[0]].is_text() {
+            let affordable = (budget(self) / (REPLAYS_PER_SEARCH * lab.cost(&panel[..1]))) as usize;
+            if affordable > 0 || lab.steps[panel[0]].is_text() && self.findings.is_empty() {
                 panel.truncate(affordable.clamp(1, 6));
                 self.search(lab, &panel, false);
             }
         }
         steps.sort_by(|&a, &b| level(self, b).total_cmp(&level(self, a)));
-        let (start, budget) = (lab.replayer.spent.get(), SCREENING_COST / 2.0);
+        let start = lab.replayer.spent.get();
         for step in steps {
-            if lab.replayer.spent.get() - start + REPLAYS_PER_SEARCH * lab.cost(&[step]) <= budget {
+            if lab.replayer.spent.get() - start + REPLAYS_PER_SEARCH * lab.cost(&[step]) <= budget(self) / 2.0 {
                 self.search(lab, &[step], false);
             }
         }
@@ -159,11 +162,11 @@ impl Diagnosis {
     fn explain_non_finite(&mut self, lab: &Lab) {
         let Some(&step) = self.examined.last().filter(|&&step| first_non_finite(lab, step).is_some()) else { return };
         let blows_up = |faults: &Faults| lab.exact(step, faults).is_some_and(|rows| !non_finite_rows(&rows).is_empty());
-        let known = self.faults();
+        let (known, panel) = (self.faults(), [step]);
         if blows_up(&known) {
             return;
         }
-        let fitter = Fitter { lab, panel: &[step], base: &known, edges: &[], thorough: false };
+        let fitter = Fitter::new(lab, &panel, &known);
         let fixed = faults::all().filter(|fault| matches!(fault.values, faults::Values::None));
         let culprit =
             fixed.flat_map(|fault| fitter.first_guesses(fault)).find(|guess| blows_up(&known.with(guess.clone())));

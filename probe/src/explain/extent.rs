@@ -27,7 +27,7 @@ pub fn spread(lab: &Lab, injection: Injection, proved_in: &[usize], among: &[usi
         return first.0;
     }
     let (finding, clearest) = first;
-    let fitter = Fitter { lab, panel: &clearest, base: others, edges: &[], thorough: false };
+    let fitter = Fitter::new(lab, &clearest, others);
     let refitted = tidy(&fitter, fitter.refine(fitter.trial(finding.injection.clone())));
     if refitted.setting == finding.injection.setting {
         finding

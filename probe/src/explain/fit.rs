@@ -18,17 +18,26 @@ pub struct Trial {
 }
 
 /// Fits one more fault to a panel of steps, on top of the faults `base`.
+#[derive(Clone, Copy)]
 pub struct Fitter<'a> {
     pub lab: &'a Lab<'a>,
     pub panel: &'a [usize],
     pub base: &'a Faults,
     /// Rows at which the error jumps, which may be a chunk size or a window.
     pub edges: &'a [usize],
+    /// A row that is surely wrong. A fault that spares all rows up to this one is not worth a replay.
+    pub wrong_row: Option<usize>,
     /// Whether to try every whole number, and each layer alone.
     pub thorough: bool,
+    /// The loss of the best other fault. A value that has no hope of reaching it is fitted only roughly.
+    pub to_beat: f64,
 }
 
-impl Fitter<'_> {
+impl<'a> Fitter<'a> {
+    pub fn new(lab: &'a Lab<'a>, panel: &'a [usize], base: &'a Faults) -> Self {
+        Self { lab, panel, base, edges: &[], wrong_row: None, thorough: false, to_beat: f64::INFINITY }
+    }
+
     pub fn trial(&self, injection: Injection) -> Trial {
         Trial { loss: self.lab.loss(self.panel, &self.base.with(injection.clone())), injection }
     }
@@ -46,7 +55,7 @@ impl Fitter<'_> {
             Values::Offset(_) => numbered(self.offsets()),
         };
         // The forms of a fault with a free number are close to each other, so they can wait for the refinement.
-        let forms = if matches!(fault.values, Values::Scale(_) | Values::Offset(_)) { &[] } else { fault.forms };
+        let forms = if matches!(fault.values, Values::None | Values::Names(_)) { fault.forms } else { &[] };
         let settings = values.into_iter().flat_map(|value| {
             [value].into_iter().chain(forms.iter().skip(1).map(move |&form| Setting { form, ..value }))
         });
@@ -88,7 +97,8 @@ impl Fitter<'_> {
     fn sizes(&self) -> Vec<f64> {
         let usual = (3..16).map(|power| 1 << power).chain(self.edges.iter().copied());
         let sizes: BTreeSet<usize> = if self.thorough { (1..self.rows()).collect() } else { usual.collect() };
-        sizes.into_iter().filter(|size| (1..self.rows()).contains(size)).map(|size| size as f64).collect()
+        let possible = 1..self.wrong_row.map_or(self.rows(), |row| row + 1);
+        sizes.into_iter().filter(|size| possible.contains(size)).map(|size| size as f64).collect()
     }
 
     fn offsets(&self) -> Vec<f64> {
@@ -98,11 +108,9 @@ impl Fitter<'_> {
         let counted = scene.positions.as_ref().map(|positions| last as i64 - positions[last][0]);
         let sizes: Vec<i64> = if self.thorough { (1..=last as i64).collect() } else { vec![1, 2, 3, 5, 8, 16] };
         let offsets: BTreeSet<i64> = sizes.into_iter().flat_map(|size| [size, -size]).chain(counted).collect();
-        offsets
-            .into_iter()
-            .filter(|&offset| offset != 0 && !scene.prompt.crops.is_empty())
-            .map(|offset| offset as f64)
-            .collect()
+        let first_crop = scene.prompt.crops.first();
+        let is_possible = first_crop.is_some_and(|crop| self.wrong_row.is_none_or(|row| crop.rows().end <= row));
+        offsets.into_iter().filter(|&offset| offset != 0 && is_possible).map(|offset| offset as f64).collect()
     }
 
     pub fn best_of(&self, injections: impl IntoIterator<Item = Injection>) -> Option<Trial> {
@@ -152,9 +160,10 @@ impl Fitter<'_> {
             let trials = [stride, -stride].map(|stride| number * stride.exp());
             let trials = trials.into_iter().filter(|&value| self.is_allowed(scale, value));
             let trials: Vec<Trial> = trials.map(|number| self.with_number(&best, number)).collect();
-            let is_flat = trials.len() == 2 && trials.iter().all(|trial| (trial.loss - before).abs() < 0.01);
+            let worth_having = (0.1 * (before - self.to_beat)).max(0.01);
+            let is_flat = !trials.is_empty() && trials.iter().all(|trial| (trial.loss - before).abs() < worth_having);
             best = trials.into_iter().fold(best, |best, trial| if trial.loss < best.loss { trial } else { best });
-            if is_flat {
+            if is_flat && stride < 1.0 {
                 break;
             }
             stride /= 2.0;

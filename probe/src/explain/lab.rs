@@ -149,6 +149,8 @@ impl<'a> Lab<'a> {
 
     /// A replay with other faults may cut the pictures otherwise, and then fits nothing.
     fn comparable(&self, step: usize, faults: &Faults, draws: usize) -> Option<Replay> {
+        // Choices are always judged by the healthy replay's noise.
+        let draws = if self.steps[step].to.site == Site::Argmax { 0 } else { draws };
         let (replay, healthy) = (self.replay(step, faults, draws)?, self.exact(step, &Faults::default())?);
         (replay.exact.size() == healthy.size()).then_some(replay)
     }
@@ -162,21 +164,41 @@ impl<'a> Lab<'a> {
         Some(self.evidence(step)?.remainder(&self.comparable(step, faults, self.draws_for_rows(step))?))
     }
 
+    /// The same, but it spares the draws if the healthy replay's noise covers what is left with ease.
+    pub fn quick_remainder(&self, step: usize, faults: &Faults) -> Option<Remainder> {
+        let left = self.evidence(step)?.remainder(&self.with_healthy_noise(step, faults)?);
+        if left.excess < 0.7 { Some(left) } else { self.remainder(step, faults) }
+    }
+
+    fn with_healthy_noise(&self, step: usize, faults: &Faults) -> Option<Replay> {
+        let healthy = self.replay(step, &Faults::default(), self.draws_for_rows(step))?;
+        let exact = self.comparable(step, faults, 0)?.exact;
+        Some(Replay { noisy: healthy.noisy.iter().map(|noisy| noisy - &healthy.exact + &exact).collect(), exact })
+    }
+
     /// Whether the port is nearer to the faults `with` than to `without`.
     pub fn contrast(&self, panel: &[usize], with: &Faults, without: &Faults) -> Contrast {
-        panel.iter().filter_map(|&step| self.step_contrast(step, with, without, self.draws(step))).sum()
+        let of_step =
+            |&step: &usize| self.step_contrast(step, with, without, || self.comparable(step, with, self.draws(step)));
+        panel.iter().filter_map(of_step).sum()
     }
 
     /// The same for one step and with the draws that are there anyway, which will do to say where a known fault is.
     pub fn quick_contrast(&self, step: usize, with: &Faults, without: &Faults) -> Contrast {
-        self.step_contrast(step, with, without, self.draws_for_rows(step)).unwrap_or_default()
+        self.step_contrast(step, with, without, || self.with_healthy_noise(step, with)).unwrap_or_default()
     }
 
-    fn step_contrast(&self, step: usize, with: &Faults, without: &Faults, draws: usize) -> Option<Contrast> {
+    fn step_contrast(
+        &self,
+        step: usize,
+        with: &Faults,
+        without: &Faults,
+        noisy: impl FnOnce() -> Option<Replay>,
+    ) -> Option<Contrast> {
         let without = self.comparable(step, without, 0)?.exact;
         if self.exact(step, with)?.equal(&without) {
             return None;
         }
-        Some(self.evidence(step)?.contrast(&self.comparable(step, with, draws)?, &without))
+        Some(self.evidence(step)?.contrast(&noisy()?, &without))
     }
 }

@@ -18,8 +18,11 @@ const MOST_FAULTS: usize = 3;
 /// What may be left after a fault that only explains part of the error, in units of the noise.
 const PLAIN_NOISE: f64 = 1.5;
 
+/// No rounding makes a row's error this many times its noise.
+const SURELY_WRONG: f32 = 15.0;
+
 /// A thorough search is skipped if it would take more operations than this.
-const THOROUGH_COST: f64 = 3e12;
+const THOROUGH_COST: f64 = 1e12;
 
 /// Named from NaN and Inf alone: no replay reproduces another engine's overflow.
 pub const OVERFLOW: &str = "f16-overflow";
@@ -66,8 +69,12 @@ impl Search<'_> {
     /// Each fault's best fit on top of `set`, best first.
     fn rank(&self, set: &Faults, thorough: bool) -> Vec<Trial> {
         let base = self.known.and(set);
-        let edges = edges(&mean_rows(&self.remainders(set).unwrap_or_default()));
-        let fitter = Fitter { lab: self.lab, panel: self.panel, base: &base, edges: &edges, thorough };
+        let errors = mean_rows(&self.remainders(set).unwrap_or_default());
+        // Beside a fault that is only roughly fitted, every row may look wrong.
+        let is_telling = set.0.is_empty() && !self.lab.steps[self.panel[0]].to.decode;
+        let wrong_row = errors.iter().position(|&error| is_telling && error > SURELY_WRONG);
+        let mut fitter =
+            Fitter { edges: &edges(&errors), wrong_row, thorough, ..Fitter::new(self.lab, self.panel, &base) };
         let untried =
             faults::all().filter(|fault| fault.id != OVERFLOW && set.0.iter().all(|had| had.fault.id != fault.id));
         let guesses: Vec<_> = untried.map(|fault| fitter.first_guesses(fault)).collect();
@@ -79,7 +86,10 @@ impl Search<'_> {
         ranked.retain(|trial| trial.loss != before && trial.loss.is_finite());
         ranked.sort_by(|a, b| a.loss.total_cmp(&b.loss));
         if self.is_promising(ranked.first(), &base) {
-            ranked.iter_mut().take(FINALISTS).for_each(|trial| *trial = fitter.refine(trial.clone()));
+            for trial in ranked.iter_mut().take(FINALISTS) {
+                *trial = fitter.refine(trial.clone());
+                fitter.to_beat = fitter.to_beat.min(trial.loss);
+            }
             ranked.sort_by(|a, b| a.loss.total_cmp(&b.loss));
         }
         ranked.retain(|trial| trial.loss < before);
@@ -120,7 +130,7 @@ impl Search<'_> {
 
     fn refit(&self, set: &Faults, member: usize) -> Injection {
         let base = self.known.and(&set.without(member));
-        let fitter = Fitter { lab: self.lab, panel: self.panel, base: &base, edges: &[], thorough: false };
+        let fitter = Fitter::new(self.lab, self.panel, &base);
         fitter.refine(fitter.trial(set.0[member].clone())).injection
     }
 

@@ -117,8 +117,8 @@ impl Planner<'_> {
         if blocks > tower.blocks.len() || matches!(to, Site::Deepstack(set) if set >= tower.deepstack.len()) {
             return None;
         }
-        let trunk = [Site::Pixels, Site::VisionEmbed].into_iter().chain((0..blocks).map(Site::VisionLayer));
-        let from = trunk.filter(|&site| site < to && self.port.has(site)).next_back();
+        let mut trunk = [Site::Pixels, Site::VisionEmbed].into_iter().chain((0..blocks).map(Site::VisionLayer));
+        let from = trunk.rfind(|&site| site < to && self.port.has(site));
         let step = Step { from, to: to.into(), borrowed: Vec::new(), cost: 0.0 };
         let patches = grids.iter().map(|grid| grid.area()).sum::<i64>() as f64;
         let layer = OVERHEAD + 30.0 * patches * (tower.width as f64).powi(2);

@@ -38,13 +38,14 @@ pub fn replayed_cause(lab: &Lab, finding: &Finding, all: &Faults, others: &Fault
         return cause(injection, lab.model(), 1.0, evidence);
     }
     let energy = |faults| {
-        finding.steps.iter().filter_map(|&step| lab.remainder(step, faults)).map(|left| left.energy).sum::<f64>()
+        finding.steps.iter().filter_map(|&step| lab.quick_remainder(step, faults)).map(|left| left.energy).sum::<f64>()
     };
     let explained = (1.0 - energy(all) / energy(others)).clamp(0.0, 1.0);
     let share = format!("{}%", (1000.0 * explained).floor() / 10.0);
-    let place = match finding.steps.len() {
-        1 => tap.to_string(),
-        count => format!("{tap} and {} more {}", count - 1, if count == 2 { "step" } else { "steps" }),
+    let place = match &finding.steps[1..] {
+        [] => tap.to_string(),
+        [second] => format!("{tap} and {}", lab.steps[*second].to),
+        more => format!("{tap} and {} later taps", more.len()),
     };
     let evidence = if tap.site == Site::Argmax {
         let flips = |faults| {
@@ -76,10 +77,8 @@ fn cause(injection: &Injection, model: &Model, explained: f64, mut evidence: Str
         _ if setting.number.fract() == 0.0 => Some(CauseValue::Integer(setting.number as i64)),
         _ => Some(CauseValue::Number(setting.number)),
     };
-    let mut what = format!("The port {}", fault.wrong.replace('`', ""));
-    if matches!(fault.edit, Edit::Positions(_)) && layers.is_some() {
-        what += ", inside its layers";
-    }
+    let place = if matches!(fault.edit, Edit::Positions(_)) && layers.is_some() { ", inside its layers" } else { "" };
+    let what = format!("The port {}{place}.", fault.wrong.replace('`', ""));
     // The final norm is the layer after the last, and has no number for users.
     let is_layer = |layer: &usize| !matches!(fault.edit, Edit::Norm(_)) || *layer < model.text.layers.len();
     let numbered: Vec<usize> = layers.iter().flatten().copied().filter(is_layer).collect();
@@ -112,12 +111,12 @@ pub fn unexplained_step(lab: &Lab, step: usize, faults: &Faults) -> Option<Step>
     summary += &match tap.site {
         Site::Argmax => format!(". The choices in rows {} are no near-ties.", list(&rows)),
         _ => format!(
-            ". {} of {} rows are wrong ({}), by {:.2}% where rounding gives {:.2e}%, {}.",
+            ". {} of {} rows are wrong ({}), by {} where rounding gives {}, {}.",
             rows.len(),
             left.rows.len(),
             list(&rows),
-            100.0 * error,
-            100.0 * noise,
+            percent(error),
+            percent(noise),
             if channels.is_empty() { "across the channels".into() } else { format!("in channels {}", list(&channels)) }
         ),
     };
@@ -144,6 +143,12 @@ fn sizes(lab: &Lab, step: usize, faults: &Faults, wrong: &[usize]) -> Option<(f6
         |channels: &mut dyn Iterator<Item = usize>| channels.map(|channel| by_channel[channel].powi(2)).sum::<f32>();
     let holds_the_error = energy(&mut channels.iter().copied()) > 0.8 * energy(&mut (0..by_channel.len()));
     Some((relative(&ours), relative(&noisy), if holds_the_error { channels } else { Vec::new() }))
+}
+
+/// With two significant digits, however small it is.
+fn percent(share: f64) -> String {
+    let decimals = (-1.0 - share.log10().floor()).clamp(0.0, 7.0) as usize;
+    format!("{:.decimals$}%", 100.0 * share)
 }
 
 /// Rising numbers as runs, such as `0-3, 7, ...`.
