@@ -7,6 +7,10 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 default:
     @just --list --unsorted
 
+# Hunt a bug on the built-in model, offline
+demo: build
+    @docs/demo.sh
+
 # Build target/release/probe and target/release/compare
 build:
     cargo build --release --locked --workspace
@@ -31,6 +35,10 @@ full-size *args: build
 # Run a benchmark of bench/, such as accuracy; further arguments go to it
 bench name *args: build
     python -m "bench.$1" "${@:2}"
+
+# Regenerate docs/faults.md from the registry
+docs: build
+    target/release/probe --list-faults=markdown > docs/faults.md
 
 # Check formatting, lints and types
 lint:

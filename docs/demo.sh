@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# A bug hunt on the built-in model, offline. Run it with ./dev demo.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+export PATH="$root/target/release:$PATH"
+mkdir -p "$root/scratch/demo"
+cd "$root/scratch/demo"
+
+[ -t 1 ] && [ -z "${NO_COLOR:-}" ] && bold=$'\e[1m' plain=$'\e[0m' || bold='' plain=''
+say() { printf '\n%s# %s%s\n' "$bold" "$1" "$plain"; }
+show() { printf '$ %s\n' "$*"; }
+run() { show "$@"; "$@"; }
+
+# opening CODE LINES COMMAND...: the first lines of a report. The demo stops if the exit code is another.
+opening() {
+    local expected=$1 lines=$2 code=0 report
+    shift 2
+    show "$@"
+    report=$(CLICOLOR_FORCE=${bold:+1} "$@") || code=$?
+    sed -n "$lines" <<<"$report"
+    [ "$code" = "$expected" ] || { echo "demo: expected exit code $expected, got $code" >&2; exit 1; }
+}
+
+say "transformers gives the ground truth. A healthy engine matches it, even in chunks."
+run reference --dump ref/
+run probe --dump ours/ --chunk 64
+opening 0 1p compare ref/ ours/
+
+say "This port forgot the q/k norm. Nothing crashes."
+run probe --fault qk-norm-missing --dtype bf16 --dump port/
+
+say "Is it the chunked prefill? No: in chunks the port gives the same."
+run probe --fault qk-norm-missing --dtype bf16 --chunk 64 --dump port-chunked/
+opening 0 1p compare port/ port-chunked/
+
+say "Inputs and positions are right, and argmax agreement is low and flat. compare names the layer."
+opening 1 p compare ref/ port/
+
+say "explain names the cause, and proves it by making the same mistake."
+opening 1 '1,/^Fix/p' probe --explain ref/ port/
+
+say "The dumps are in scratch/demo. README.md goes on with a real model."
