@@ -74,6 +74,16 @@ impl Checkpoint {
         self.need("preprocessor_config.json")?;
         self.settings("preprocessor_config.json")
     }
+
+    /// The video processor's settings, from the first of the places where transformers looks.
+    pub fn video_settings(&self) -> Result<Config> {
+        let nested = self.settings("processor_config.json")?;
+        if nested.has("video_processor") {
+            return Ok(nested.section("video_processor"));
+        }
+        let own = "video_preprocessor_config.json";
+        self.settings(if self.find(own)?.is_some() { own } else { "preprocessor_config.json" })
+    }
 }
 
 /// Maps a file for the rest of the process, so that tensors can point into it without a lifetime.

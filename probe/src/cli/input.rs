@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::values;
 use crate::checkpoint::{DEFAULT_PICTURE, DEFAULT_PROMPT};
 use crate::geometry::Size;
-use crate::inputs::{Picture, Request};
+use crate::inputs::{Chat, Picture, Request, Sampling, Video};
+use crate::models::Model;
 
 #[derive(Args)]
 #[command(next_help_heading = "Input")]
@@ -30,11 +31,27 @@ pub struct InputArgs {
     solid: Option<[u8; 3]>,
 
     /// The size of the --solid picture [default: 448x448]
-    #[arg(long, value_name = "HxW", value_parser = values::size, requires = "solid", allow_hyphen_values = true)]
+    #[arg(long, value_name = "HxW", value_parser = values::size, allow_hyphen_values = true)]
     size: Option<Size>,
 
+    /// A folder of frames, a GIF, or any file that ffmpeg reads
+    #[arg(long, value_name = "FILE")]
+    video: Option<PathBuf>,
+
+    /// Frames to take from each second of --video [default: 1]
+    #[arg(long, value_name = "RATE", value_parser = values::rate, allow_hyphen_values = true)]
+    fps: Option<f64>,
+
+    /// Thin --video evenly to this many frames [default: 32]
+    #[arg(long, value_name = "N", value_parser = values::frames, allow_hyphen_values = true)]
+    max_frames: Option<u64>,
+
+    /// An OpenAI-style chat request
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "none", "image", "solid", "video"])]
+    messages: Option<PathBuf>,
+
     /// No picture
-    #[arg(long, conflicts_with_all = ["image", "solid"])]
+    #[arg(long, conflicts_with_all = ["image", "solid", "video"])]
     none: bool,
 
     /// Keep only the overview of each picture
@@ -42,31 +59,51 @@ pub struct InputArgs {
     no_slices: bool,
 
     /// Take the ids, positions, pooled and deepstack rows from this dump, which tests the text layers alone
-    #[arg(long, value_name = "DUMP", conflicts_with_all = ["prompt", "raw", "image", "solid", "none", "no_slices"])]
+    #[arg(long, value_name = "DUMP", conflicts_with_all = ["prompt", "raw", "image", "solid", "video", "messages", "none"])]
     pub inputs_from: Option<PathBuf>,
 }
 
 impl InputArgs {
     /// A suite's case names files relative to the suite. Those on the `common` command line stay as they are.
     pub(super) fn find_own_paths_in(&mut self, folder: &Path, common: &Self) {
-        let single = [(&mut self.inputs_from, &common.inputs_from)];
+        let single = [
+            (&mut self.video, &common.video),
+            (&mut self.messages, &common.messages),
+            (&mut self.inputs_from, &common.inputs_from),
+        ];
         let own = single.into_iter().filter(|(own, common)| own != common).flat_map(|(own, _)| own);
         own.chain(&mut self.image[common.image.len()..]).for_each(|path| *path = folder.join(&path));
     }
 
-    /// The pictures that the flags name. They are read before the model, so that a wrong path costs no download.
-    pub fn pictures(&self) -> Result<Vec<Picture>> {
-        let solid = self.solid.map(|colour| Picture::solid(colour, self.size.unwrap_or(Size::square(448))));
-        self.image.iter().map(|path| Picture::open(path)).chain(solid).collect()
+    /// What can be read before the model is, so that a wrong path costs no download.
+    pub fn read(&self) -> Result<Request> {
+        // Not clap's `requires`: in a suite, the case may bring the other flag.
+        ensure!(self.size.is_none() || self.solid.is_some(), "--size needs --solid");
+        ensure!(self.fps.is_none() || self.video.is_some(), "--fps needs --video");
+        ensure!(self.max_frames.is_none() || self.video.is_some(), "--max-frames needs --video");
+        let (chat, pictures) = match &self.messages {
+            Some(path) => Chat::read(path).map(|(chat, pictures)| (Some(chat), pictures))?,
+            None => {
+                let solid = self.solid.map(|colour| Ok(Picture::solid(colour, self.size.unwrap_or(Size::square(448)))));
+                (None, self.image.iter().map(|path| Picture::open(path)).chain(solid).collect::<Result<_>>()?)
+            }
+        };
+        let prompt = self.prompt.as_deref().unwrap_or(DEFAULT_PROMPT).to_owned();
+        Ok(Request { prompt, raw: self.raw, slices: !self.no_slices, pictures, video: None, chat })
     }
 
-    pub fn request(&self, mut pictures: Vec<Picture>, has_tower: bool) -> Result<Request> {
-        if self.prompt.is_none() {
-            let with_picture = has_tower && pictures.is_empty() && !self.none;
-            pictures.extend(with_picture.then(|| Picture::decode(DEFAULT_PICTURE)).transpose()?);
+    /// Adds what depends on the model: the video's frames and the built-in picture.
+    pub fn complete(&self, mut request: Request, model: &Model) -> Result<Request> {
+        if let Some(path) = &self.video {
+            let largest_group = model.video_processor()?.1.largest_group();
+            let (fps, max_groups) = (self.fps.unwrap_or(1.0), self.max_frames.unwrap_or(32));
+            request.video = Some(Video::open(path, &Sampling { fps, max_groups, largest_group })?);
+        }
+        if self.prompt.is_none() && self.messages.is_none() {
+            let with_picture = model.vision.is_some() && request.all_pictures().next().is_none() && !self.none;
+            request.pictures.extend(with_picture.then(|| Picture::decode(DEFAULT_PICTURE)).transpose()?);
             eprintln!("note: using the built-in prompt{}", if with_picture { " and picture" } else { "" });
         }
-        let prompt = self.prompt.as_deref().unwrap_or(DEFAULT_PROMPT).to_owned();
-        Ok(Request { prompt, raw: self.raw, slices: !self.no_slices, pictures })
+        Ok(request)
     }
 }

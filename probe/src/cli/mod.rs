@@ -15,7 +15,7 @@ pub use suite::read_cases;
 
 use crate::checkpoint::Checkpoint;
 use crate::faults::FaultFlag;
-use crate::models::{LoadOptions, Model};
+use crate::models::{LoadOptions, Model, TowerMask};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -127,6 +127,10 @@ pub struct RunArgs {
     /// Round as f32, f16, bf16, q8 or q4 does
     #[arg(long, value_name = "TYPE", default_value = "f32")]
     pub dtype: Precision,
+
+    /// When the tower of MiniCPM-V 2.5 to 4.5 masks its padding; auto is only if the crops differ in size
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    pub tower_mask: TowerMask,
 
     /// Inject a fault, such as rope-theta=10000@3,7-9; can be repeated
     #[arg(long, value_name = "ID[=VALUE][@LAYERS]")]

@@ -10,7 +10,7 @@ use layerbisect_dump::{Dump, DumpWriter, Manifest, Site};
 use crate::cli::{Cli, RunArgs, read_cases};
 use crate::faults::Faults;
 use crate::inputs::Request;
-use crate::models::Model;
+use crate::models::{Model, TowerMask};
 use crate::rounding::Rounding;
 use crate::run::{Ending, Feed, Forward, Outcome, Recorder, describe};
 
@@ -41,7 +41,7 @@ pub fn run(cli: &Cli) -> Result<ExitCode> {
 
 impl<'a> Job<'a> {
     fn prepare(cli: &'a Cli, models: &mut Models) -> Result<Self> {
-        let (args, pictures) = (&cli.run, cli.input.pictures()?);
+        let (args, request) = (&cli.run, cli.input.read()?);
         let source = cli.input.inputs_from.as_deref().map(|path| open_source(path, args)).transpose()?;
         if cli.model.name.is_none() && models.is_empty() {
             eprintln!("note: using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
@@ -51,14 +51,19 @@ impl<'a> Job<'a> {
             Entry::Vacant(place) => place.insert(cli.model.load(None, None)?),
         };
         let faults = Faults(args.fault.iter().map(|flag| flag.resolve(healthy, args.chunk)).collect::<Result<_>>()?);
-        let model = faults.model(healthy);
+        let mut model = faults.model(healthy);
+        match model.vision.as_mut().and_then(|vision| vision.tower.padding.as_mut()) {
+            Some(mask) => *mask = args.tower_mask,
+            None if args.tower_mask == TowerMask::Auto => {}
+            None => eprintln!("note: --tower-mask has no effect: this model never pads a crop"),
+        }
         let (feed, request) = match &source {
             Some(dump) => {
                 let feed = Feed::from_dump(&model, dump, &faults, args.decode);
                 (feed.with_context(|| format!("--inputs-from {}", dump.path().display()))?, None)
             }
             None => {
-                let request = cli.input.request(pictures, model.vision.is_some())?;
+                let request = cli.input.complete(request, &model)?;
                 (Feed::from_request(&model, &request, &faults, args.decode)?, Some(request))
             }
         };
@@ -68,6 +73,10 @@ impl<'a> Job<'a> {
     fn run(&self) -> Result<ExitCode> {
         let Self { cli, model, faults, request, feed } = self;
         let args = &cli.run;
+        let padded = model.vision.as_ref().map(|vision| &vision.tower).filter(|tower| tower.padding.is_some());
+        if let Some(path) = padded.and_then(|tower| tower.describe_attention(&feed.prompt.grids(), model.device)) {
+            eprintln!("note: tower: {path}");
+        }
         // Only now, with all input checked, may an earlier dump go.
         let mut writer = args.dump.as_ref().map(DumpWriter::create).transpose()?;
         let mut recorder = Recorder::new(writer.as_mut(), &args.taps);
@@ -101,15 +110,16 @@ fn ending(args: &RunArgs) -> Option<Ending> {
 fn finish_dump(mut writer: DumpWriter, mut manifest: Manifest, cli: &Cli, request: Option<&Request>) -> Result<()> {
     (manifest.chunk, manifest.precision) = (Some(cli.run.chunk), Some(cli.run.dtype));
     manifest.device = Some(crate::device::name(cli.model.device));
+    manifest.request = request.map(Request::describe).transpose()?.unwrap_or_default();
     manifest.request.downsample = cli.model.downsample.clone();
     manifest.request.inputs_from = cli.input.inputs_from.as_ref().map(|path| path.display().to_string());
     if let Some(request) = request {
-        manifest.request.prompt = Some(request.prompt.clone());
-        (manifest.request.raw, manifest.request.no_slices) = (request.raw, !request.slices);
         // Goldens have no picture tap, and stay small without the pictures.
         let picture_taps = [Site::Pixels, Site::VisionEmbed, Site::VisionLayer(0), Site::Pooled];
         if picture_taps.into_iter().any(|site| cli.run.taps.contains(site)) {
-            request.pictures.iter().try_for_each(|picture| writer.add_picture(&picture.file, picture.extension))?;
+            for picture in request.all_pictures() {
+                writer.add_picture(&picture.file()?, picture.extension)?;
+            }
         }
     }
     Ok(writer.finish(manifest)?)

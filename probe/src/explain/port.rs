@@ -123,6 +123,7 @@ impl<'a> Port<'a> {
                 cell: None,
                 slices: Size::square(1),
                 patches: outputs,
+                times: Vec::new(),
                 outputs,
                 start: span.start,
             }

@@ -150,7 +150,7 @@ impl<'a> Replayer<'a> {
         }
         x = blocks.fold(x, |x, block| tower.block(block, &x, &grids, rounding));
         Some(match step.to.site {
-            Site::Pooled => tower.project(&x, &grids, rounding),
+            Site::Pooled => tower.project(&x, &scene.prompt.crops, rounding),
             Site::Deepstack(set) => tower.deepstack_rows(set, &x, &grids, rounding),
             _ => x,
         })

@@ -199,7 +199,10 @@ fn edit_layer(layer: &mut DecoderLayer, edit: Edit, setting: Setting) {
 
 fn edit_vision(vision: &mut Vision, edit: Edit, injection: &Injection) {
     match edit {
-        Edit::PixelSpec(edit) => edit(&mut vision.pixels, injection.setting),
+        Edit::PixelSpec(edit) => {
+            edit(&mut vision.pixels, injection.setting);
+            vision.video.iter_mut().for_each(|video| edit(&mut video.pixels, injection.setting));
+        }
         Edit::TowerInput(edit) | Edit::Projector(edit) => edit(&mut vision.tower, injection.setting),
         Edit::TowerBlock(edit) => {
             let blocks = vision.tower.blocks.iter_mut().enumerate().filter(|(index, _)| injection.covers(*index));

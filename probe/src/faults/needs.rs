@@ -1,7 +1,7 @@
 //! What a model must have for a fault to be possible in it.
 
 use crate::inputs::PositionScheme;
-use crate::layers::{Attention, DeltaSpec, Mixer};
+use crate::layers::{Attention, DeltaSpec, KeyCode, Mixer};
 use crate::models::Model;
 
 #[derive(Clone, Copy)]
@@ -20,10 +20,12 @@ pub const SLICES: Need = Need {
 pub const SQUARE_PROJECTOR: Need = Need {
     what: "a square matrix in the projector",
     holds: |model| {
-        let mut mergers = model.vision.iter().flat_map(|vision| vision.tower.projector.clone());
-        mergers.any(|mut merger| merger.linears().iter().any(|linear| linear.is_square()))
+        model.vision.as_ref().is_some_and(|vision| vision.tower.clone().projections().any(|linear| linear.is_square()))
     },
 };
+pub const RESAMPLER: Need = Need { what: "a resampler", holds: |model| has_key_code(model, KeyCode::Place) };
+pub const TEMPORAL_RESAMPLER: Need =
+    Need { what: "a temporal resampler", holds: |model| has_key_code(model, KeyCode::Time) };
 pub const DEEPSTACK: Need = Need {
     what: "deepstack",
     holds: |model| model.vision.as_ref().is_some_and(|vision| !vision.tower.deepstack.is_empty()),
@@ -56,6 +58,10 @@ pub const GROUPED_DELTA_HEADS: Need = Need {
 };
 pub const OWN_HEAD: Need =
     Need { what: "an untied head", holds: |model| !model.text.head.linear.weight.is(&model.text.embedding) };
+
+fn has_key_code(model: &Model, code: KeyCode) -> bool {
+    model.vision.iter().flat_map(|vision| &vision.tower.resampler).any(|resampler| resampler.codes.contains(&code))
+}
 
 pub fn attentions(model: &Model) -> impl Iterator<Item = &Attention> {
     model.text.layers.iter().filter_map(|layer| match &layer.mixer {

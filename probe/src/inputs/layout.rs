@@ -30,6 +30,8 @@ pub struct Crop {
     /// The grid of the picture's slices, which is 1x1 if it has none.
     pub slices: Size,
     pub patches: Size,
+    /// For a temporal resampler, the time of each frame that the crop is cut from, in tenths of a second.
+    pub times: Vec<i64>,
     /// The grid of image rows that the tower makes of it.
     pub outputs: Size,
     /// The first prompt row.
@@ -52,6 +54,11 @@ impl Layout {
 }
 
 impl Crop {
+    /// The grids of patches that a tower works on: one for each crop, or for each of its frames if they have times.
+    pub fn grids(crops: &[Crop]) -> Vec<Size> {
+        crops.iter().flat_map(|crop| std::iter::repeat_n(crop.patches, crop.times.len().max(1))).collect()
+    }
+
     pub fn rows(&self) -> Range<usize> {
         self.start..self.start + self.outputs.area() as usize
     }

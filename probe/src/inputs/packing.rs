@@ -23,13 +23,21 @@ impl Packing {
         if let Self::Rows { block, .. } = self { block } else { 1 }
     }
 
-    /// From crops of 3 x height x width to the `pixels` tap.
+    /// How many frames one patch spans.
+    pub fn frames(self) -> i64 {
+        if let Self::Rows { frames, .. } = self { frames } else { 1 }
+    }
+
+    /// From crops of frames x 3 x height x width to the `pixels` tap.
     pub fn pack(self, crops: &[Tensor]) -> Tensor {
-        let patches = || Tensor::cat(&crops.iter().map(|crop| self.cut(crop)).collect::<Vec<_>>(), 0);
+        let join = |each: &dyn Fn(&Tensor) -> Tensor| Tensor::cat(&crops.iter().map(each).collect::<Vec<_>>(), 0);
         match self {
-            Self::Tiles { .. } => Tensor::stack(crops, 0).unsqueeze(0),
-            Self::Strip { .. } => patches().permute([1, 2, 0, 3]).flatten(2, 3).unsqueeze(0),
-            Self::Rows { frames, .. } => patches().unsqueeze(2).expand([-1, -1, frames, -1, -1], false).flatten(1, -1),
+            Self::Tiles { .. } => Tensor::cat(crops, 0).unsqueeze(0),
+            Self::Strip { .. } => join(&|crop| self.cut(crop)).permute([1, 2, 0, 3]).flatten(2, 3).unsqueeze(0),
+            Self::Rows { frames, .. } => join(&|crop| {
+                let by_frame = self.cut(crop).unflatten(0, [crop.size()[0], -1]);
+                by_frame.permute([1, 2, 0, 3, 4]).expand([-1, -1, frames, -1, -1], false).flatten(1, -1)
+            }),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Decodes a picture to the bytes that Pillow gives transformers: upright RGB, with any alpha dropped.
 
+use std::borrow::Cow;
 use std::io::Cursor;
 use std::path::Path;
 use std::rc::Rc;
@@ -7,7 +8,6 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
-use tch::Tensor;
 
 use super::jpeg;
 use crate::checkpoint;
@@ -15,11 +15,12 @@ use crate::geometry::Size;
 
 /// Pillow's own limit.
 pub const MAX_PIXELS: i64 = 178_956_970;
+const MAX_FILE_BYTES: usize = 1 << 30;
 
 #[derive(Clone)]
 pub struct Picture {
-    /// The file as the user gave it, which a dump keeps.
-    pub file: Rc<[u8]>,
+    /// The file as the user gave it, if there was one.
+    file: Option<Rc<[u8]>>,
     pub extension: &'static str,
     /// As stored, before `orientation`.
     pub stored: Rc<RgbImage>,
@@ -32,24 +33,30 @@ impl Picture {
     }
 
     pub fn decode(file: &[u8]) -> Result<Self> {
+        ensure!(file.len() <= MAX_FILE_BYTES, "it is larger than the limit of {} GB", MAX_FILE_BYTES >> 30);
         let format =
             image::guess_format(file).ok().filter(|format| *format == ImageFormat::Jpeg || format.reading_enabled());
         let format = format.context("it is not a PNG, JPEG, WebP, GIF or PPM file; convert it to one")?;
         let (stored, orientation) =
             if format == ImageFormat::Jpeg { jpeg::decode(file)? } else { decode_other(file, format)? };
         let extension = if format == ImageFormat::Pnm { "ppm" } else { format.extensions_str()[0] };
-        Ok(Self { file: file.into(), extension, stored: Rc::new(stored), orientation })
+        Ok(Self { file: Some(file.into()), extension, stored: Rc::new(stored), orientation })
     }
 
-    pub fn solid(colour: [u8; 3], size: Size) -> Result<Self> {
-        let stored = RgbImage::from_pixel(size.width as u32, size.height as u32, Rgb(colour));
-        let mut file = Vec::new();
-        stored.write_to(&mut Cursor::new(&mut file), ImageFormat::Png)?;
-        Ok(Self {
-            file: file.into(),
-            extension: "png",
-            stored: Rc::new(stored),
-            orientation: Orientation::NoTransforms,
+    pub fn solid(colour: [u8; 3], size: Size) -> Self {
+        Self::from_pixels(RgbImage::from_pixel(size.width as u32, size.height as u32, Rgb(colour)))
+    }
+
+    pub(super) fn from_pixels(pixels: RgbImage) -> Self {
+        Self { file: None, extension: "png", stored: Rc::new(pixels), orientation: Orientation::NoTransforms }
+    }
+
+    /// What a dump keeps: the user's own file, so that its EXIF survives, or else a PNG.
+    pub fn file(&self) -> Result<Rc<[u8]>> {
+        self.file.clone().map(Ok).unwrap_or_else(|| {
+            let mut file = Vec::new();
+            self.stored.write_to(&mut Cursor::new(&mut file), ImageFormat::Png)?;
+            Ok(file.into())
         })
     }
 
@@ -61,12 +68,13 @@ impl Picture {
         if on_its_side { stored.transposed() } else { stored }
     }
 
-    /// The upright bytes, as 3 x height x width.
-    pub fn bytes(&self) -> Tensor {
+    pub(super) fn upright(&self) -> Cow<'_, RgbImage> {
+        if self.orientation == Orientation::NoTransforms {
+            return Cow::Borrowed(&self.stored);
+        }
         let mut upright = DynamicImage::ImageRgb8(RgbImage::clone(&self.stored));
         upright.apply_orientation(self.orientation);
-        let Size { height, width } = self.size();
-        Tensor::from_slice(upright.as_bytes()).view([height, width, 3]).permute([2, 0, 1])
+        Cow::Owned(upright.into_rgb8())
     }
 }
 

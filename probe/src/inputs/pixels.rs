@@ -1,12 +1,13 @@
-//! Resizes and normalises crops with the kernels and the order of operations of transformers' default processors.
+//! Resizes and normalises crops with the kernels and the order of operations of the model's own processor.
 
 use anyhow::Result;
+use image::RgbImage;
 use tch::{Kind, Tensor};
 
-use super::{Layout, Picture};
+use super::{Layout, Picture, pillow};
 use crate::checkpoint::Config;
 use crate::geometry::Size;
-use crate::tensors::table;
+use crate::tensors::{table, to_host};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Filter {
@@ -26,8 +27,16 @@ pub const HALF_STATISTICS: Statistics = Statistics { mean: [0.5; 3], std: [0.5; 
 pub const CLIP_STATISTICS: Statistics =
     Statistics { mean: [0.481_454_66, 0.457_827_5, 0.408_210_73], std: [0.268_629_54, 0.261_302_6, 0.275_777_1] };
 
+/// The two round differently, both as they resize and as they normalise.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Library {
+    Torchvision,
+    Pillow,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct PixelSpec {
+    library: Library,
     pub filter: Filter,
     /// Pillow's convention. Without it, as in OpenCV, a filter keeps its width when it shrinks a picture.
     pub antialias: bool,
@@ -57,12 +66,27 @@ impl PixelSpec {
         };
         let scale =
             if settings.or("do_rescale", true)? { settings.or("rescale_factor", 1.0 / 255.0)? } else { 1.0_f64 };
-        Ok(Self { filter, antialias: true, statistics, full_scale: scale.recip() as f32 })
+        Self { library: Library::Torchvision, filter, antialias: true, statistics, full_scale: scale.recip() as f32 }
+            .checked(settings, "image_std")
+    }
+
+    /// OpenBMB's own processor.
+    pub fn read_for_pillow(settings: &Config) -> Result<Self> {
+        let Statistics { mean, std } = HALF_STATISTICS;
+        let statistics = Statistics { mean: settings.or("norm_mean", mean)?, std: settings.or("norm_std", std)? };
+        Self { library: Library::Pillow, filter: Filter::Bicubic, antialias: true, statistics, full_scale: 255.0 }
+            .checked(settings, "norm_std")
+    }
+
+    fn checked(self, settings: &Config, std_key: &str) -> Result<Self> {
+        settings.check("rescale_factor", self.full_scale.is_normal(), "the pixels would not be finite")?;
+        settings.check(std_key, self.statistics.std.iter().all(|std| std.is_normal()), "it must not be 0")?;
+        Ok(self)
     }
 
     /// The picture's crops in the layout's order, each as 3 x height x width.
     pub fn crops(&self, picture: &Picture, layout: &Layout) -> Vec<Tensor> {
-        let source = layout.via.iter().fold(picture.bytes(), |bytes, &size| self.resize(&bytes, size));
+        let source = layout.via.iter().fold(to_tensor(&picture.upright()), |bytes, &size| self.resize(&bytes, size));
         let canvas = layout.slicing.map(|slicing| self.resize(&source, slicing.cell.times(slicing.grid)));
         let cut = |(cell, size): (Option<(i64, i64)>, Size)| match cell.zip(canvas.as_ref()) {
             Some(((row, column), canvas)) => {
@@ -79,6 +103,16 @@ impl PixelSpec {
     }
 
     fn resize(&self, bytes: &Tensor, size: Size) -> Tensor {
+        let kernel = match (self.library, self.antialias, self.filter) {
+            (Library::Pillow, true, Filter::Bilinear) => pillow::BILINEAR,
+            (Library::Pillow, true, Filter::Bicubic) => pillow::BICUBIC,
+            (Library::Pillow, true, Filter::Lanczos) => pillow::LANCZOS,
+            _ => return self.resize_in_libtorch(bytes, size),
+        };
+        to_tensor(&pillow::resize(&to_image(bytes), size, kernel))
+    }
+
+    fn resize_in_libtorch(&self, bytes: &Tensor, size: Size) -> Tensor {
         let (batch, size) = (bytes.unsqueeze(0), [size.height, size.width]);
         let resized = match (self.filter, self.antialias) {
             _ if bytes.size()[1..] == size => batch,
@@ -94,7 +128,21 @@ impl PixelSpec {
     }
 
     fn normalise(&self, bytes: &Tensor) -> Tensor {
-        let in_bytes = |values: [f32; 3]| table(&values.map(|value| value * self.full_scale), bytes).view([3, 1, 1]);
-        (bytes.to_kind(Kind::Float) - in_bytes(self.statistics.mean)) / in_bytes(self.statistics.std)
+        let (values, scale) = match self.library {
+            Library::Torchvision => (bytes.to_kind(Kind::Float), self.full_scale),
+            Library::Pillow => (bytes.to_kind(Kind::Float) / f64::from(self.full_scale), 1.0),
+        };
+        let scaled = |channels: [f32; 3]| table(&channels.map(|value| value * scale), bytes).view([3, 1, 1]);
+        (values - scaled(self.statistics.mean)) / scaled(self.statistics.std)
     }
+}
+
+/// 3 x height x width.
+fn to_tensor(image: &RgbImage) -> Tensor {
+    Tensor::from_slice(image.as_raw()).view([image.height().into(), image.width().into(), 3]).permute([2, 0, 1])
+}
+
+fn to_image(bytes: &Tensor) -> RgbImage {
+    let (height, width) = (bytes.size()[1] as u32, bytes.size()[2] as u32);
+    RgbImage::from_raw(width, height, to_host(&bytes.permute([1, 2, 0]))).expect("three bytes for each pixel")
 }

@@ -19,7 +19,7 @@ pub enum PositionScheme {
     Canvas { markers: Vec<i64> },
 }
 
-pub fn count_positions(from: i64, rows: usize) -> impl Iterator<Item = Position> {
+fn count_positions(from: i64, rows: usize) -> impl Iterator<Item = Position> {
     (from..).take(rows).map(|count| [count; 3])
 }
 
@@ -104,8 +104,15 @@ mod tests {
     #[test]
     fn a_two_by_two_canvas() {
         let ids: Vec<i64> = "tt[pppp](pp)(pp)n(pp)(pp)ntt".bytes().map(i64::from).collect();
-        let crop =
-            |cell, outputs, start| Crop { picture: 0, cell, slices: Size::square(2), patches: outputs, outputs, start };
+        let crop = |cell, outputs, start| Crop {
+            picture: 0,
+            cell,
+            slices: Size::square(2),
+            patches: outputs,
+            times: vec![],
+            outputs,
+            start,
+        };
         let mut crops = vec![crop(None, Size::square(2), 3)];
         let cells = Size::square(2).cells(1).zip([9, 13, 18, 22]);
         crops.extend(cells.map(|(cell, start)| crop(Some(cell), Size::new(1, 2), start)));

@@ -11,8 +11,9 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Value, json};
 
-use super::Tokenizer;
+use super::{Chat, Tokenizer};
 use crate::checkpoint::Checkpoint;
+use crate::process;
 
 /// Template instructions. A long conversation takes some tens of thousands.
 const FUEL: u64 = 20_000_000;
@@ -33,18 +34,26 @@ impl Template {
     }
 
     /// The conversation, followed by the generation prompt.
-    pub fn render(&self, messages: &Value) -> Result<String> {
+    pub fn render(&self, chat: &Chat) -> Result<String> {
         let source =
-            self.source.as_ref().with_context(|| format!("{} has no chat template; pass --raw", self.origin))?;
-        let mut context =
-            json!({"messages": messages, "tools": null, "documents": null, "add_generation_prompt": true});
+            self.source.clone().with_context(|| format!("{} has no chat template; pass --raw", self.origin))?;
+        let mut context = json!({"tools": chat.tools, "documents": null, "add_generation_prompt": true});
         for (name, token) in &self.special_tokens {
             context[name] = json!(token);
         }
-        environment()?.render_str(source, Serde(&context)).map_err(|error| {
-            let problem = if error.kind() == ErrorKind::OutOfFuel { "it never ends".into() } else { error.to_string() };
-            anyhow!("{}: the chat template failed: {problem}; mend it or pass --raw", self.origin)
-        })
+        for (name, value) in chat.chat_template_kwargs.iter().flatten() {
+            context[name] = value.clone();
+        }
+        context["messages"] = json!(chat.messages);
+        // A template is a stranger's program, and fuel alone doesn't bound one that works on huge strings.
+        let rendered = process::within_limits(move || {
+            environment()?.render_str(&source, Serde(&context)).map_err(|error| match error.kind() {
+                ErrorKind::OutOfFuel => anyhow!("it never ends"),
+                _ => anyhow!("{error}"),
+            })
+        });
+        rendered
+            .map_err(|problem| anyhow!("{}: the chat template failed: {problem}; mend it or pass --raw", self.origin))
     }
 }
 

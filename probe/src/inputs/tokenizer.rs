@@ -49,6 +49,11 @@ impl Tokenizer {
         self.special_tokens.get(role).map_or(default, String::as_str).to_owned()
     }
 
+    pub fn need_id(&self, token: &str) -> Result<i64> {
+        let id = self.inner.token_to_id(token).map(i64::from);
+        id.ok_or_else(|| anyhow!("the checkpoint's tokenizer.json has no token {token}, which its pictures need"))
+    }
+
     pub fn bos(&self) -> Option<i64> {
         self.inner.token_to_id(self.special_tokens.get("bos_token")?).map(i64::from)
     }

@@ -1,7 +1,7 @@
 //! Softmax attention, for text models and towers alike.
 
 use anyhow::Result;
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
 use super::kv_cache::KvCache;
 use super::{Linear, NormSpec, Qkv, QkvHook, RmsNorm, Rope};
@@ -31,8 +31,15 @@ impl AttentionSpec {
 pub enum Reach<'a> {
     /// Those up to itself, after the ones in the cache.
     Causal(&'a mut KvCache),
-    /// Those of its own run of rows, given the runs' lengths.
-    Segments(&'a [i64]),
+    /// Those of its own run of rows.
+    Segments(Segments),
+}
+
+/// Runs of rows that attend only among themselves.
+pub struct Segments {
+    pub lengths: Vec<i64>,
+    /// A mask: for each row, whether it can be attended to.
+    pub visible: Option<Vec<bool>>,
 }
 
 #[derive(Clone)]
@@ -45,8 +52,8 @@ pub struct Attention {
     pub qk_norm: Option<[RmsNorm; 2]>,
     pub rope: Option<Rope>,
     pub qkv_hooks: Vec<QkvHook>,
-    /// Rewrites the segments' lengths, which are a tower's mask.
-    pub mask_hook: Option<fn(&[i64]) -> Vec<i64>>,
+    /// Rewrites the segments, which are a tower's mask.
+    pub mask_hook: Option<fn(Segments) -> Segments>,
 }
 
 impl Attention {
@@ -81,12 +88,35 @@ impl Attention {
         let qkv = qkv.through(&self.qkv_hooks, rounding);
         let mut mixed = rounding.value(match reach {
             Reach::Causal(cache) => self.attend_causally(&qkv, cache),
-            Reach::Segments(lengths) => self.attend_in_segments(&qkv, lengths),
+            Reach::Segments(segments) => self.attend_in_segments(&qkv, segments),
         });
         if let Some(gate) = gate {
             mixed = rounding.value(mixed * rounding.value(gate.sigmoid()));
         }
         self.out.forward(&mixed.flatten(1, 2), rounding)
+    }
+
+    /// Every query attends to every key, and the three come from different rows.
+    pub fn across(&self, [q, k, v]: [&Tensor; 3], rounding: Rounding) -> Tensor {
+        let by_head = |(linear, x): (&Linear, _)| {
+            linear.forward(x, rounding).unflatten(1, [-1, self.spec.head_dim]).transpose(0, 1).unsqueeze(0)
+        };
+        let mixed = self.attend([(&self.q, q), (&self.k, k), (&self.v, v)].map(by_head), None, false);
+        self.out.forward(&rounding.value(mixed).squeeze_dim(0).flatten(1, 2), rounding)
+    }
+
+    /// The kernel that libtorch picks for this many rows on this device.
+    pub fn kernel(&self, rows: i64, is_masked: bool, device: Device) -> &'static str {
+        let AttentionSpec { heads, kv_heads, head_dim, .. } = self.spec;
+        let [q, k] = [heads, kv_heads].map(|heads| Tensor::empty([1, heads, rows, head_dim], (Kind::Float, device)));
+        let mask = is_masked.then(|| table(&vec![true; rows as usize], &q).view([1, 1, 1, rows]));
+        match Tensor::f_internal_fused_sdp_choice(&q, &k, &k, mask, 0.0, false, None, heads != kv_heads) {
+            Ok(0) => "math",
+            Ok(1) => "flash",
+            Ok(2) => "memory-efficient",
+            Ok(3) => "cuDNN",
+            _ => "the device's own",
+        }
     }
 
     fn project(&self, x: &Tensor, rounding: Rounding) -> (Qkv, Option<Tensor>) {
@@ -111,15 +141,17 @@ impl Attention {
         self.attend([q, k, v], mask.as_ref(), mask.is_none() && rows > 1).squeeze_dim(0)
     }
 
-    /// Neighbouring segments of one length run as a batch, so nothing is padded or masked.
-    fn attend_in_segments(&self, qkv: &Qkv, lengths: &[i64]) -> Tensor {
-        let lengths = self.mask_hook.map_or_else(|| lengths.to_vec(), |hook| hook(lengths));
+    /// Neighbouring segments of one length run as a batch, so no mask is needed to keep them apart.
+    fn attend_in_segments(&self, qkv: &Qkv, segments: Segments) -> Tensor {
+        let Segments { lengths, visible } = self.mask_hook.unwrap_or(std::convert::identity)(segments);
+        let visible = visible.map(|visible| table(&visible, &qkv.q).view([-1, 1, 1]));
         let mut start = 0;
         let batches = lengths.chunk_by(i64::eq).map(|batch| {
             let (count, length) = (batch.len() as i64, batch[0]);
             let cut =
                 |side: &Tensor| side.narrow(0, start, count * length).unflatten(0, [count, length]).transpose(1, 2);
-            let mixed = self.attend([&qkv.q, &qkv.k, &qkv.v].map(cut), None, false);
+            let mask = visible.as_ref().map(|visible| cut(visible).transpose(2, 3).contiguous());
+            let mixed = self.attend([&qkv.q, &qkv.k, &qkv.v].map(cut), mask.as_ref(), false);
             start += count * length;
             mixed.flatten(0, 1)
         });

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tch::Tensor;
 
-use super::{Activation, Attention, AttentionSpec, LayerNorm, Linear, Mlp, Reach, Rope};
+use super::{Activation, Attention, AttentionSpec, LayerNorm, Linear, Mlp, Reach, Rope, Segments};
 use crate::rounding::Rounding;
 use crate::weights::Scope;
 
@@ -65,8 +65,7 @@ impl EncoderBlock {
         })
     }
 
-    /// `crops` holds each crop's number of rows.
-    pub fn forward(&self, x: &Tensor, positions: &Tensor, crops: &[i64], rounding: Rounding) -> Tensor {
+    pub fn forward(&self, x: &Tensor, positions: &Tensor, crops: Segments, rounding: Rounding) -> Tensor {
         let normed = self.attention_norm.forward(x, rounding);
         let x = rounding.value(self.attention.forward(&normed, Some(positions), Reach::Segments(crops), rounding) + x);
         rounding.value(self.mlp.forward(&self.mlp_norm.forward(&x, rounding), rounding) + x)

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{Attention, LayerNorm, Linear, Mlp, Reach};
+use super::{Attention, LayerNorm, Linear, Mlp, Reach, Segments};
 use crate::geometry::Size;
 use crate::rounding::Rounding;
 use crate::tensors::table;
@@ -65,8 +65,8 @@ impl WindowMerger {
     pub fn forward(&self, x: &Tensor, grids: &[Size], rounding: Rounding) -> Tensor {
         let area = self.merger.side * self.merger.side;
         let x = by_window(x, grids, self.merger.side);
-        let windows = vec![area; (x.size()[0] / area) as usize];
-        let mixed = self.attention.forward(&self.norm.forward(&x, rounding), None, Reach::Segments(&windows), rounding);
+        let windows = Segments { lengths: vec![area; (x.size()[0] / area) as usize], visible: None };
+        let mixed = self.attention.forward(&self.norm.forward(&x, rounding), None, Reach::Segments(windows), rounding);
         let x = rounding.value(x + mixed);
         let mean = rounding.value(x.unflatten(0, [-1, area]).mean_dim(1, false, None));
         rounding.value(self.merger.forward(&x, grids, rounding) + mean)

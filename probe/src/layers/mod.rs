@@ -10,6 +10,7 @@ mod merger;
 mod mlp;
 mod norm;
 mod position_table;
+mod resampler;
 mod rope;
 
 use std::rc::Rc;
@@ -18,7 +19,7 @@ use anyhow::Result;
 use layerbisect_dump::Site;
 use tch::Tensor;
 
-pub use attention::{Attention, AttentionSpec, Reach};
+pub use attention::{Attention, AttentionSpec, Reach, Segments};
 pub use decoder::{DecoderLayer, LayerCache, Mixer};
 pub use delta_net::{DeltaNet, DeltaSpec};
 pub use encoder::{EncoderBlock, EncoderSpec};
@@ -27,6 +28,7 @@ pub use merger::{Merger, Projection, WindowMerger};
 pub use mlp::{Activation, Mlp};
 pub use norm::{LayerNorm, NormSpec, RmsNorm};
 pub use position_table::{PositionTable, Resample};
+pub use resampler::{KeyCode, Resampler};
 pub use rope::{Pairing, Rope, RopeScaling, RopeSpec, interleaved_planes};
 
 use crate::rounding::Rounding;

@@ -27,6 +27,8 @@ pub struct PositionTable {
     pub weight: Weight,
     pub side: i64,
     pub resample: Resample,
+    /// Otherwise a crop's patches count as one line.
+    pub sees_grid: bool,
 }
 
 /// An entry along one axis of the table, and its share in a patch's position.
@@ -35,6 +37,7 @@ type Share = (i64, f32);
 impl PositionTable {
     /// A row for each patch, in the order of [`Size::cells`] with the given `block` side.
     pub fn rows(&self, grid: Size, block: i64, rounding: Rounding) -> Tensor {
+        let grid = if self.sees_grid { grid } else { Size::new(1, grid.area()) };
         let (down, across) = (self.axis(grid.height), self.axis(grid.width));
         let stride = if self.resample == Resample::FirstRows { grid.width } else { self.side };
         let (mut entries, mut shares) = (Vec::new(), Vec::new());

@@ -21,11 +21,7 @@ pub fn load(source: &Source) -> Result<Vision> {
     tower.projector.push(Merger::new(side, Projection::Linear(connector)));
 
     let settings = source.checkpoint.image_settings()?;
-    Ok(Vision {
-        processor: Rc::new(Tiles::read(&settings, spec.patch * side)?),
-        pixels: PixelSpec::read(&settings, Filter::Lanczos, HALF_STATISTICS)?,
-        tower,
-        pad: config.or("image_token_id", 128_257)?,
-        positions: PositionScheme::Count,
-    })
+    let processor = Rc::new(Tiles::read(&settings, spec.patch * side)?);
+    let pixels = PixelSpec::read(&settings, Filter::Lanczos, HALF_STATISTICS)?;
+    Ok(Vision::new(processor, pixels, tower, config.or("image_token_id", 128_257)?, PositionScheme::Count))
 }

@@ -5,9 +5,9 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::siglip::{Defaults, SiglipSpec};
-use super::{Source, Tower, Vision};
+use super::{Source, Tower, VideoInput, Vision};
 use crate::checkpoint::Config;
-use crate::inputs::{Filter, HALF_STATISTICS, Packing, PixelSpec, PositionScheme, Slices};
+use crate::inputs::{Filter, Frames, HALF_STATISTICS, Packing, PixelSpec, PositionScheme, Slices};
 use crate::layers::{Activation, EncoderSpec, LayerNorm, Merger, Mlp, Projection, Resample, WindowMerger};
 use crate::weights::Scope;
 
@@ -26,14 +26,14 @@ pub fn load_4_7(source: &Source) -> Result<Vision> {
 
 fn load(source: &Source, positions: PositionScheme) -> Result<Vision> {
     let tower = load_tower(source)?;
-    let settings = source.checkpoint.image_settings()?;
-    Ok(Vision {
-        processor: Rc::new(Slices::read(&settings, source.tokenizer, tower.packing.patch() * tower.reduction())?),
-        pixels: PixelSpec::read(&settings, Filter::Bicubic, HALF_STATISTICS)?,
-        tower,
-        pad: source.config.need("image_token_id")?,
-        positions,
-    })
+    let (settings, video_settings) = (source.checkpoint.image_settings()?, source.checkpoint.video_settings()?);
+    let unit = tower.packing.patch() * tower.reduction();
+    let read_pixels = |settings| PixelSpec::read(settings, Filter::Bicubic, HALF_STATISTICS);
+    let (frames, pixels) = (Frames::read(&video_settings, source.tokenizer, unit)?, read_pixels(&video_settings)?);
+    let video = source.config.get("video_token_id")?.map(|pad| VideoInput { processor: Rc::new(frames), pixels, pad });
+    let processor = Rc::new(Slices::read(&settings, source.tokenizer, unit)?);
+    let pad = source.config.need("image_token_id")?;
+    Ok(Vision { video, ..Vision::new(processor, read_pixels(&settings)?, tower, pad, positions) })
 }
 
 fn load_tower(source: &Source) -> Result<Tower> {

@@ -1,32 +1,39 @@
 //! A model is a spec read from `config.json` plus the shared layers. Each family's file holds only its wiring.
 
+mod batch;
 mod idefics3;
 mod minicpm;
 mod qwen_vl;
+mod resampled;
 mod rope_config;
 mod siglip;
 mod text;
 mod text_spec;
 mod tower;
+mod vision;
 
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tch::Device;
 
+pub use batch::TowerMask;
 pub use text::TextModel;
 pub use tower::{Features, Tower};
+pub use vision::{Turns, VideoInput, Vision};
 
 use crate::checkpoint::{Checkpoint, Config};
-use crate::inputs::{PixelSpec, PositionScheme, Processor, Template, Tokenizer};
+use crate::inputs::{Template, Tokenizer, VideoProcessor};
 use crate::weights::Store;
 
 type LoadVision = fn(&Source) -> Result<Vision>;
 
 /// Each `model_type`, and what loads its vision side if it has one.
-const FAMILIES: [(&str, Option<LoadVision>); 10] = [
+const FAMILIES: [(&str, Option<LoadVision>); 12] = [
     ("idefics3", Some(idefics3::load)),
     ("smolvlm", Some(idefics3::load)),
+    ("minicpmv", Some(resampled::load)),
+    ("minicpmo", Some(resampled::load)),
     ("minicpmv4_6", Some(minicpm::load_4_6)),
     ("minicpmv4_7", Some(minicpm::load_4_7)),
     ("qwen3_5", Some(qwen_vl::load_qwen3_5)),
@@ -47,17 +54,6 @@ pub struct Model {
     pub template: Rc<Template>,
     pub text: TextModel,
     pub vision: Option<Vision>,
-}
-
-/// Everything between a picture and the rows that the text model receives.
-#[derive(Clone)]
-pub struct Vision {
-    pub processor: Rc<dyn Processor>,
-    pub pixels: PixelSpec,
-    pub tower: Tower,
-    /// The id of the token that each image row replaces.
-    pub pad: i64,
-    pub positions: PositionScheme,
 }
 
 pub struct LoadOptions {
@@ -117,12 +113,18 @@ impl Model {
 
     /// The rows of `ids` that the tower's rows replace.
     pub fn image_rows(&self, ids: &[i64]) -> Vec<i64> {
-        let is_pad = |id| self.vision.as_ref().is_some_and(|vision| vision.pad == id);
-        (0..).zip(ids).filter(|&(_, &id)| is_pad(id)).map(|(row, _)| row).collect()
+        self.vision.as_ref().map_or_else(Vec::new, |vision| vision.image_rows(ids))
+    }
+
+    pub fn video_processor(&self) -> Result<(&Vision, &dyn VideoProcessor)> {
+        let found = self.vision.as_ref().and_then(|vision| Some((vision, vision.video.as_ref()?.processor.as_ref())));
+        found.with_context(|| format!("--video: this {} model takes no video", self.architecture))
     }
 }
 
-/// The speculative-decoding head, and buffers that older checkpoints saved.
+/// The speculative-decoding head, speech, and buffers that older checkpoints saved.
 fn is_outside_the_forward(name: &str) -> bool {
-    name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq") || name.ends_with("embeddings.position_ids")
+    ["mtp."].iter().chain(&resampled::SPEECH).any(|prefix| name.starts_with(prefix))
+        || name.ends_with("rotary_emb.inv_freq")
+        || name.ends_with("embeddings.position_ids")
 }

@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::{Source, Tower, Vision};
+use super::{Source, Tower, VideoInput, Vision};
 use crate::checkpoint::Config;
-use crate::inputs::{CLIP_STATISTICS, Filter, Packing, PixelSpec, PositionScheme, Whole};
+use crate::inputs::{CLIP_STATISTICS, Filter, HALF_STATISTICS, Packing, Pairs, PixelSpec, PositionScheme, Whole};
 use crate::layers::{
     Activation, EncoderBlock, EncoderSpec, LayerNorm, Linear, Merger, Mlp, PositionTable, Projection, Resample, Rope,
     RopeSpec,
@@ -25,14 +25,17 @@ pub fn load_qwen3_vl(source: &Source) -> Result<Vision> {
 
 fn load(source: &Source, default_pad: i64, deepstack: Vec<usize>) -> Result<Vision> {
     let tower = load_tower(source, deepstack)?;
-    let settings = source.checkpoint.image_settings()?;
-    Ok(Vision {
-        processor: Rc::new(Whole::read(&settings, source.tokenizer, tower.packing.patch() * tower.reduction())?),
-        pixels: PixelSpec::read(&settings, Filter::Bicubic, CLIP_STATISTICS)?,
-        tower,
-        pad: source.config.or("image_token_id", default_pad)?,
-        positions: PositionScheme::Grid,
-    })
+    let (settings, video_settings) = (source.checkpoint.image_settings()?, source.checkpoint.video_settings()?);
+    let unit = tower.packing.patch() * tower.reduction();
+    let video = VideoInput {
+        processor: Rc::new(Pairs::read(&video_settings, source.tokenizer, unit, tower.packing.frames())?),
+        pixels: PixelSpec::read(&video_settings, Filter::Bicubic, HALF_STATISTICS)?,
+        pad: source.config.or("video_token_id", default_pad + 1)?,
+    };
+    let processor = Rc::new(Whole::read(&settings, source.tokenizer, unit)?);
+    let pixels = PixelSpec::read(&settings, Filter::Bicubic, CLIP_STATISTICS)?;
+    let pad = source.config.or("image_token_id", default_pad)?;
+    Ok(Vision { video: Some(video), ..Vision::new(processor, pixels, tower, pad, PositionScheme::Grid) })
 }
 
 fn load_tower(source: &Source, deepstack: Vec<usize>) -> Result<Tower> {
@@ -56,11 +59,14 @@ fn load_tower(source: &Source, deepstack: Vec<usize>) -> Result<Tower> {
             weight: scope.get("pos_embed.weight", &[entries, spec.width])?,
             side: entries.isqrt(),
             resample: Resample::Bilinear { align_corners: true },
+            sees_grid: true,
         },
         blocks: blocks.collect::<Result<_>>()?,
+        padding: None,
         window_merger: None,
         final_norm: None,
         projector: vec![merger(scope.at("merger"), true)?],
+        resampler: None,
         deepstack: deepstack.into_iter().enumerate().map(branch).collect::<Result<_>>()?,
     })
 }

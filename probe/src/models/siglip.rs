@@ -11,7 +11,7 @@ use crate::weights::Scope;
 pub struct SiglipSpec {
     pub encoder: EncoderSpec,
     pub patch: i64,
-    depth: i64,
+    pub depth: i64,
     table_side: i64,
 }
 
@@ -51,11 +51,14 @@ impl SiglipSpec {
                 weight: embeddings.get("position_embedding.weight", &[side * side, width])?,
                 side,
                 resample,
+                sees_grid: true,
             },
             blocks: blocks.collect::<Result<_>>()?,
+            padding: None,
             window_merger: None,
             final_norm: Some(self.encoder.load_norm(&scope.at("post_layernorm"))?),
             projector: Vec::new(),
+            resampler: None,
             deepstack: Vec::new(),
         })
     }

@@ -106,7 +106,7 @@ impl Forward<'_> {
         let pixels = feed.prompt.pixels(self.model, self.faults).context("the prompt has crops but no picture")?;
         recorder.pixels(&pixels)?;
         recorder.progress = progress::bar("tower", tower.blocks.len());
-        runs.then(|| tower.forward(&pixels, &feed.prompt.grids(), self.rounding, recorder)).transpose()
+        runs.then(|| tower.forward(&pixels, &feed.prompt.crops, self.rounding, recorder)).transpose()
     }
 
     fn decode(&self, feed: &Feed, sequence: &Sequence, run: &mut TextRun, recorder: &mut Recorder) -> Result<Vec<i64>> {

@@ -9,12 +9,13 @@ use crate::models::Model;
 
 /// The part of the manifest that the model and the prompt decide.
 pub fn describe(model: &Model, crops: &[Crop], mentioned: &BTreeSet<i64>) -> Manifest {
+    let has_grids = model.vision.as_ref().is_some_and(|vision| vision.tower.resampler.is_none());
     let span = |crop: &Crop| ImageSpan {
         picture: crop.picture,
         start: crop.start,
         rows: crop.outputs.height as usize,
         columns: crop.outputs.width as usize,
-        region: Some(crop.region()),
+        region: has_grids.then(|| crop.region()),
     };
     Manifest {
         program: Some("probe".into()),

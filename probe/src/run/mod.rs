@@ -5,6 +5,7 @@ mod forward;
 mod manifest;
 mod prefill;
 mod prompt;
+mod prompt_text;
 mod recorder;
 mod text_run;
 

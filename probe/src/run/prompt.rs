@@ -1,76 +1,79 @@
 //! A request in the model's terms: ids, and each crop's size and rows. No pixel is resized until it is asked for.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 
+use super::prompt_text;
 use crate::faults::Faults;
 use crate::geometry::Size;
-use crate::inputs::{Crop, Layout, Picture, Position, PositionScheme, Request, continue_positions};
+use crate::inputs::{Crop, Layout, Picture, Position, PositionScheme, Request, Video, continue_positions};
 use crate::models::{Model, Vision};
 
 #[derive(Clone)]
 pub struct Prompt {
     pub ids: Vec<i64>,
     pub crops: Vec<Crop>,
-    pictures: Vec<(Picture, Layout)>,
+    views: Vec<View>,
+}
+
+/// A picture, or frames of the video that share their image rows.
+#[derive(Clone)]
+pub(super) struct View {
+    /// Counts the request's pictures and then its frames.
+    number: usize,
+    frames: Vec<Picture>,
+    times: Vec<i64>,
+    layout: Layout,
+    pub is_video: bool,
+    /// What stands for it in the prompt.
+    pub text: String,
 }
 
 impl Prompt {
     pub fn prepare(model: &Model, request: &Request, faults: &Faults) -> Result<Self> {
-        let mut text = if request.raw {
-            request.prompt.clone()
-        } else {
-            model.template.render(&request.messages(model.vision.is_some()))?
-        };
-        let mut pictures = Vec::new();
-        if let Some(vision) = &model.vision {
-            for picture in &request.pictures {
-                let picture = faults.picture(picture.clone());
-                let layout = vision.processor.layout(picture.size(), request.slices)?;
-                pictures.push((picture, faults.layout(layout, vision.processor.unit())));
+        let mut views = Vec::new();
+        if request.all_pictures().next().is_some() {
+            let refusal = || format!("this {} model reads only text; pass no picture or video", model.architecture);
+            let vision = model.vision.as_ref().with_context(refusal)?;
+            views = picture_views(vision, request, faults)?;
+            if let Some(video) = &request.video {
+                views.extend(video_views(model, video, request, faults)?);
             }
-            text = expand_pictures(vision, text, &pictures, request.raw)?;
         }
-        let architecture = &model.architecture;
-        ensure!(pictures.len() == request.pictures.len(), "this {architecture} model reads only text; pass no picture");
-
-        // A processor lets the tokenizer add its special tokens unless the template has begun with the start token.
-        let begun = model.tokenizer.special_tokens().get("bos_token").is_some_and(|bos| text.starts_with(bos));
-        let ids = model.tokenizer.encode(&text, model.vision.is_some() && !request.raw && !begun)?;
-        Self { ids: Vec::new(), crops: Vec::new(), pictures }.with_ids(faults.ids(ids, model)?, model)
+        let ids = prompt_text::tokenise(model, request, &views)?;
+        Self { ids: Vec::new(), crops: Vec::new(), views }.with_ids(faults.ids(ids, model)?, model)
     }
 
     /// A prompt whose pictures are unknown.
     pub fn from_ids(ids: Vec<i64>) -> Self {
-        Self { ids, crops: Vec::new(), pictures: Vec::new() }
+        Self { ids, crops: Vec::new(), views: Vec::new() }
     }
 
     /// The same pictures among other ids, which must have a pad for each image row.
     pub fn with_ids(&self, ids: Vec<i64>, model: &Model) -> Result<Self> {
         let (pads, mut crops, mut used) = (model.image_rows(&ids), Vec::new(), 0);
-        for (vision, (picture, (_, layout))) in model.vision.iter().cycle().zip(self.pictures.iter().enumerate()) {
-            let slices = layout.slicing.map_or(Size::square(1), |slicing| slicing.grid);
-            for (cell, size) in layout.crops() {
+        for (vision, view) in model.vision.iter().cycle().zip(&self.views) {
+            let slices = view.layout.slicing.map_or(Size::square(1), |slicing| slicing.grid);
+            for (cell, size) in view.layout.crops() {
                 let patches = size.map(|edge| edge / vision.tower.packing.patch());
-                let outputs = size.map(|edge| edge / vision.processor.unit());
+                let (outputs, times) = (vision.processor.outputs(size), view.times.clone());
                 let start = pads.get(used).map_or(0, |&row| row as usize);
-                crops.push(Crop { picture, cell, slices, patches, outputs, start });
+                crops.push(Crop { picture: view.number, cell, slices, patches, times, outputs, start });
                 used += outputs.area() as usize;
             }
         }
         ensure!(used == pads.len(), "the prompt has {} image tokens, but its pictures make {used} rows", pads.len());
-        Ok(Self { ids, crops, pictures: self.pictures.clone() })
+        Ok(Self { ids, crops, views: self.views.clone() })
     }
 
     pub fn grids(&self) -> Vec<Size> {
-        self.crops.iter().map(|crop| crop.patches).collect()
+        Crop::grids(&self.crops)
     }
 
     /// The `pixels` tap, if there is a picture.
     pub fn pixels(&self, model: &Model, faults: &Faults) -> Option<Tensor> {
-        let vision = model.vision.as_ref().filter(|_| !self.pictures.is_empty())?;
-        let crops: Vec<_> =
-            self.pictures.iter().flat_map(|(picture, layout)| vision.pixels.crops(picture, layout)).collect();
+        let vision = model.vision.as_ref().filter(|_| !self.views.is_empty())?;
+        let crops: Vec<_> = self.views.iter().flat_map(|view| view.crops(vision)).collect();
         let packing = vision.tower.packing;
         Some(faults.pixels(packing.pack(&crops).contiguous(), packing, &self.grids()).to_device(model.device))
     }
@@ -84,18 +87,38 @@ impl Prompt {
     }
 }
 
-/// Replaces each picture's one pad with its markers and rows. A raw prompt gets the pads that it lacks in front.
-fn expand_pictures(vision: &Vision, mut text: String, pictures: &[(Picture, Layout)], raw: bool) -> Result<String> {
-    let (processor, pad) = (&vision.processor, vision.processor.pad());
-    if raw {
-        text.insert_str(0, &processor.placeholder().repeat(pictures.len().saturating_sub(text.matches(pad).count())));
+impl View {
+    /// Each crop as frames x 3 x height x width.
+    fn crops(&self, vision: &Vision) -> Vec<Tensor> {
+        let spec = vision.video.as_ref().filter(|_| self.is_video).map_or(&vision.pixels, |video| &video.pixels);
+        let by_frame: Vec<Vec<Tensor>> = self.frames.iter().map(|frame| spec.crops(frame, &self.layout)).collect();
+        let stack = |crop: usize| Tensor::stack(&by_frame.iter().map(|crops| &crops[crop]).collect::<Vec<_>>(), 0);
+        (0..by_frame[0].len()).map(stack).collect()
     }
-    let (pads, count) = (text.matches(pad).count(), pictures.len());
-    ensure!(pads == count, "the prompt holds {pad} {pads} times for {count} pictures; that token stands for a picture");
-    let expansions = pictures.iter().enumerate().map(|(index, (_, layout))| processor.expand(index, layout));
-    Ok(text
-        .split(pad)
-        .zip(expansions.chain([String::new()]))
-        .map(|(text, picture)| text.to_owned() + &picture)
-        .collect())
+}
+
+fn picture_views(vision: &Vision, request: &Request, faults: &Faults) -> Result<Vec<View>> {
+    let view = |(number, picture): (usize, &Picture)| {
+        let (processor, picture) = (&vision.processor, faults.picture(picture.clone()));
+        let layout = faults.layout(processor.layout(picture.size(), request.slices)?, processor.unit());
+        let text = processor.expand(number, &layout);
+        Ok(View { number, frames: vec![picture], times: Vec::new(), layout, is_video: false, text })
+    };
+    request.pictures.iter().enumerate().map(view).collect()
+}
+
+fn video_views(model: &Model, video: &Video, request: &Request, faults: &Faults) -> Result<Vec<View>> {
+    let (vision, processor) = model.video_processor()?;
+    let video =
+        Video { frames: video.frames.iter().map(|frame| faults.picture(frame.clone())).collect(), ..video.clone() };
+    let layout = faults.layout(processor.layout(&video, request.slices)?, vision.processor.unit());
+    let views = processor.groups(&video, &layout).into_iter().map(|group| View {
+        number: request.pictures.len() + group.frames[0],
+        frames: group.frames.iter().map(|&frame| video.frames[frame].clone()).collect(),
+        times: group.times,
+        layout: layout.clone(),
+        is_video: true,
+        text: group.text,
+    });
+    Ok(views.collect())
 }

@@ -1,6 +1,6 @@
 use super::activation_named;
 use crate::faults::{Edit, Fault, Scale, Setting, Values, needs};
-use crate::layers::Resample;
+use crate::layers::{KeyCode, Resample, Segments};
 use crate::models::Tower;
 use tch::Kind;
 
@@ -17,11 +17,16 @@ pub const FAULTS: &[Fault] = &[
     Fault {
         id: "tower-slices-unmasked",
         wrong: "lets slices attend to each other, or to padding",
-        fix: "Run the tower's attention on each crop alone, or mask it to blocks on the diagonal.",
+        fix: "Run the tower's attention on each crop alone, or mask it to blocks on the diagonal; mask padding whenever the crops differ in size.",
         needs: needs::TOWER,
         values: Values::None,
-        forms: &[],
-        edit: Edit::TowerBlock(|block, _| block.attention.mask_hook = Some(|crops| vec![crops.iter().sum()])),
+        forms: &["each-other", "padding"],
+        edit: Edit::TowerBlock(|block, setting| {
+            block.attention.mask_hook = Some(match setting.form {
+                "padding" => |crops| Segments { visible: None, ..crops },
+                _ => |crops| Segments { lengths: vec![crops.lengths.iter().sum()], ..crops },
+            })
+        }),
     },
     Fault {
         id: "pos-table-resample",
@@ -61,8 +66,7 @@ pub const FAULTS: &[Fault] = &[
         values: Values::None,
         forms: &[],
         edit: Edit::Projector(|tower, _| {
-            let mut linears = tower.projector.iter_mut().flat_map(|merger| merger.linears());
-            if let Some(linear) = linears.find(|linear| linear.is_square()) {
+            if let Some(linear) = tower.projections().find(|linear| linear.is_square()) {
                 linear.weight = linear.weight.derive(|weight| weight.tr());
             }
         }),
@@ -76,10 +80,32 @@ pub const FAULTS: &[Fault] = &[
         forms: &[],
         edit: Edit::Deepstack(|added, _| added.zeros_like()),
     },
+    Fault {
+        id: "resampler-pos-missing",
+        wrong: "leaves the 2-D table out of the resampler's keys",
+        fix: "Add the sinusoidal code of each patch's column and row to the keys; it is not in the checkpoint.",
+        needs: needs::RESAMPLER,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::Projector(|tower, _| drop_key_code(tower, KeyCode::Place)),
+    },
+    Fault {
+        id: "resampler-temporal-missing",
+        wrong: "leaves the temporal table out of the resampler's keys",
+        fix: "Add the sinusoidal code of each frame's time, in tenths of a second, to that frame's keys.",
+        needs: needs::TEMPORAL_RESAMPLER,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::Projector(|tower, _| drop_key_code(tower, KeyCode::Time)),
+    },
 ];
 
+fn drop_key_code(tower: &mut Tower, dropped: KeyCode) {
+    tower.resampler.iter_mut().for_each(|resampler| resampler.codes.retain(|&code| code != dropped));
+}
+
 fn scale_output(tower: &mut Tower, setting: Setting) {
-    if let Some(last) = tower.projector.last_mut().and_then(|merger| merger.linears().pop()) {
+    if let Some(last) = tower.projections().last() {
         *last = last.derive(move |weight| weight.to_kind(Kind::Float) * setting.number);
     }
 }

@@ -1,36 +1,76 @@
-//! Each family's way to cut a picture and to write it into the prompt.
+//! Each family's way to cut a picture or a video and to write it into the prompt.
 
+mod slicer;
 mod slices;
 mod tiles;
 mod whole;
 
 use anyhow::Result;
-pub use slices::Slices;
+pub use slices::{Frames, Slices};
 pub use tiles::Tiles;
-pub use whole::Whole;
+pub use whole::{Pairs, Whole};
 
-use super::Layout;
+use super::{Layout, Video};
 use crate::geometry::Size;
 
 pub trait Processor {
     fn layout(&self, picture: Size, slices: bool) -> Result<Layout>;
 
-    /// The edge, in pixels, of the square that makes one image row.
+    /// The edge, in pixels, of which every crop's edges are multiples.
     fn unit(&self) -> i64;
 
-    /// The token that a template writes for a picture, and that stands for each image row.
+    /// The token that stands for each image row.
     fn pad(&self) -> &str;
 
-    /// What replaces the pad of the prompt's picture number `index`.
+    /// What replaces the mark of the prompt's picture number `index`.
     fn expand(&self, index: usize, layout: &Layout) -> String;
 
-    /// What a template writes for a picture, markers included.
+    /// The text that stands for a picture until it is expanded.
+    fn mark(&self) -> &str {
+        self.pad()
+    }
+
+    /// What a template writes for a picture: the mark, and any markers around it.
     fn placeholder(&self) -> String {
-        self.pad().to_owned()
+        self.mark().to_owned()
+    }
+
+    /// The grid of image rows that a crop of this many pixels becomes.
+    fn outputs(&self, crop: Size) -> Size {
+        crop.map(|edge| edge / self.unit())
     }
 
     /// One pad for each image row of a crop.
     fn pads(&self, crop: Size) -> String {
-        self.pad().repeat(crop.map(|edge| edge / self.unit()).area() as usize)
+        self.pad().repeat(self.outputs(crop).area() as usize)
     }
+}
+
+pub trait VideoProcessor {
+    /// How every frame is cut.
+    fn layout(&self, video: &Video, slices: bool) -> Result<Layout>;
+
+    /// Their texts, joined, replace the video's placeholder.
+    fn groups(&self, video: &Video, layout: &Layout) -> Vec<FrameGroup>;
+
+    /// The text that stands for a video until it is expanded.
+    fn mark(&self) -> &str;
+
+    /// What a template writes for a video: the mark, and any markers around it.
+    fn placeholder(&self) -> String {
+        self.mark().to_owned()
+    }
+
+    /// Up to how many frames may be grouped, so that a long video keeps more of them.
+    fn largest_group(&self) -> u64 {
+        1
+    }
+}
+
+/// Frames that become one set of image rows.
+pub struct FrameGroup {
+    pub frames: Vec<usize>,
+    /// For a temporal resampler, each frame's time in tenths of a second.
+    pub times: Vec<i64>,
+    pub text: String,
 }

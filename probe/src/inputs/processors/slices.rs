@@ -1,87 +1,167 @@
-//! MiniCPM-V: an overview, then a grid of slices that each have about the area of the scale's square.
+//! MiniCPM-V: the text that stands for an overview and its slices, in every generation.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::Processor;
+use super::slicer::Slicer;
+use super::{FrameGroup, Processor, VideoProcessor};
 use crate::checkpoint::Config;
-use crate::geometry::{Size, nearest_multiple};
-use crate::inputs::{Layout, Slicing, Tokenizer};
+use crate::geometry::Size;
+use crate::inputs::{Layout, Slicing, Tokenizer, Video};
 
+/// The most frames that the temporal resampler takes at once.
+const LARGEST_GROUP: u64 = 6;
+
+type Markers = [String; 2];
+
+#[derive(Clone)]
 pub struct Slices {
-    scale: i64,
-    max_slices: i64,
-    unit: i64,
+    slicer: Slicer,
+    mark: String,
     pad: String,
-    image_markers: [String; 2],
-    slice_markers: [String; 2],
-    id_markers: Option<[String; 2]>,
+    image_markers: Markers,
+    slice_markers: Markers,
+    id_markers: Option<Markers>,
+    /// A resampler makes this many rows of any crop.
+    queries: Option<i64>,
+    /// In 2.5 each slice is marked like an overview, and one pair of slice markers is around the grid.
+    marks_whole_grid: bool,
+}
+
+/// A video as a run of pictures without id tags.
+pub struct Frames {
+    pictures: Slices,
+    separator: &'static str,
+    has_times: bool,
+    /// Whether the settings ask for extra pictures made of the frames between the samples.
+    stacks_frames: bool,
 }
 
 impl Slices {
+    /// 4.6 and 4.7, whose tokenizer names the markers.
     pub fn read(settings: &Config, tokenizer: &Tokenizer, unit: i64) -> Result<Self> {
         let markers = |name: &str| {
             [("start", ""), ("end", "/")]
                 .map(|(side, slash)| tokenizer.special_or(&format!("{name}_{side}_token"), &format!("<{slash}{name}>")))
         };
-        let (scale, max_slices) = (settings.size("scale_resolution", 448)?, settings.size("max_slice_nums", 9)?);
-        settings.check("scale_resolution", scale <= 4096, "the limit is 4096")?;
+        let pad = tokenizer.special_or("image_token", "<|image_pad|>");
         Ok(Self {
-            scale,
-            max_slices: if settings.or("slice_mode", true)? { max_slices } else { 1 },
-            unit,
-            pad: tokenizer.special_or("image_token", "<|image_pad|>"),
+            slicer: Slicer::read(settings, unit)?,
+            mark: pad.clone(),
+            pad,
             image_markers: markers("image"),
             slice_markers: markers("slice"),
             id_markers: settings.or("use_image_id", true)?.then(|| markers("image_id")),
+            queries: None,
+            marks_whole_grid: false,
         })
     }
 
-    /// Of the grids with about as many cells as the picture has scale squares, the one shaped most like it.
-    fn grid(&self, picture: Size) -> Option<Size> {
-        let squares = ((picture.area() as f64 / self.scale.pow(2) as f64).ceil() as i64).min(self.max_slices);
-        let totals = ((squares - 1).max(2)..=(squares + 1).min(self.max_slices)).filter(|_| squares > 1);
-        let grids = totals.flat_map(|total| {
-            (1..=total).filter(move |rows| total % rows == 0).map(move |rows| Size::new(rows, total / rows))
-        });
-        let misfit = |grid: &Size| (picture.ratio().ln() - grid.ratio().ln()).abs();
-        grids.min_by(|a, b| misfit(a).total_cmp(&misfit(b)).then(b.height.cmp(&a.height)))
+    /// The resampler generations, whose settings name the markers.
+    pub fn read_for_resampler(settings: &Config, patch: i64, queries: i64, marks_whole_grid: bool) -> Result<Self> {
+        let markers = |key: &str, name: &str| -> Result<Markers> {
+            let open = settings.or(&format!("{key}_start"), format!("<{name}>"))?;
+            Ok([open, settings.or(&format!("{key}_end"), format!("</{name}>"))?])
+        };
+        let (pads, problem) = (settings.or("image_feature_size", 64)?, format!("the resampler has {queries} queries"));
+        settings.check("image_feature_size", queries == pads, problem)?;
+        let has_ids = settings.or("use_image_id", false)? && !marks_whole_grid;
+        Ok(Self {
+            slicer: Slicer::read(settings, patch)?,
+            mark: "(<image>./</image>)".into(),
+            pad: settings.or("unk", "<unk>".into())?,
+            image_markers: markers("im", "image")?,
+            slice_markers: markers("slice", "slice")?,
+            id_markers: has_ids.then(|| markers("im_id", "image_id")).transpose()?,
+            queries: Some(queries),
+            marks_whole_grid,
+        })
     }
 
-    /// The size with this shape and the scale's area, in whole units.
-    fn fit(&self, size: Size) -> Size {
-        let height = (self.scale as f64 / size.ratio().sqrt()) as i64;
-        let fitted = Size::new(height, (height as f64 * size.ratio()) as i64);
-        fitted.map(|edge| nearest_multiple(edge as f64, self.unit).max(self.unit))
+    /// The markers that come just before a crop's pads.
+    pub fn openers(&self) -> [&str; 2] {
+        [&self.image_markers[0], &self.slice_markers[0]]
     }
+}
+
+fn between([open, close]: &Markers, text: &str) -> String {
+    format!("{open}{text}{close}")
 }
 
 impl Processor for Slices {
     fn layout(&self, picture: Size, slices: bool) -> Result<Layout> {
-        let share = |edge: i64, cells: i64| nearest_multiple(edge as f64, cells).max(cells) / cells;
-        let slicing = self.grid(picture).filter(|_| slices).map(|grid| {
-            let cell = Size::new(share(picture.height, grid.height), share(picture.width, grid.width));
-            Slicing { grid, cell: self.fit(cell) }
-        });
-        Ok(Layout { slicing, ..Layout::whole(self.fit(picture)) })
+        Ok(self.slicer.layout(picture, slices))
     }
 
     fn unit(&self) -> i64 {
-        self.unit
+        self.slicer.unit
     }
 
     fn pad(&self) -> &str {
         &self.pad
     }
 
+    fn mark(&self) -> &str {
+        &self.mark
+    }
+
+    fn outputs(&self, crop: Size) -> Size {
+        self.queries.map_or(crop.map(|edge| edge / self.unit()), |queries| Size::new(1, queries))
+    }
+
     fn expand(&self, index: usize, layout: &Layout) -> String {
-        let between = |[open, close]: &[String; 2], text: String| format!("{open}{text}{close}");
-        let tag = self.id_markers.as_ref().map(|markers| between(markers, index.to_string()));
+        let tag = self.id_markers.as_ref().map(|markers| between(markers, &index.to_string()));
         let slices = layout.slicing.map(|Slicing { grid, cell }| {
-            let line = between(&self.slice_markers, self.pads(cell)).repeat(grid.width as usize);
-            vec![line; grid.height as usize].join("\n")
+            let lines = |markers| {
+                vec![between(markers, &self.pads(cell)).repeat(grid.width as usize); grid.height as usize].join("\n")
+            };
+            match self.marks_whole_grid {
+                true => between(&self.slice_markers, &lines(&self.image_markers)),
+                false => lines(&self.slice_markers),
+            }
         });
         tag.unwrap_or_default()
-            + &between(&self.image_markers, self.pads(layout.overview))
+            + &between(&self.image_markers, &self.pads(layout.overview))
             + &slices.unwrap_or_default()
+    }
+}
+
+impl Frames {
+    /// 4.6 and 4.7, which have a pad and settings of their own for video.
+    pub fn read(settings: &Config, tokenizer: &Tokenizer, unit: i64) -> Result<Self> {
+        let pad = tokenizer.special_or("video_token", "<|video_pad|>");
+        let pictures = Slices { mark: pad.clone(), pad, id_markers: None, ..Slices::read(settings, tokenizer, unit)? };
+        Ok(Self { pictures, separator: "", has_times: false, stacks_frames: settings.or("stack_frames", 1)? > 1 })
+    }
+
+    /// The resampler generations, which never slice a frame.
+    pub fn overviews(pictures: &Slices, has_times: bool) -> Self {
+        let mut pictures = Slices { mark: "(<video>./</video>)".into(), id_markers: None, ..pictures.clone() };
+        pictures.slicer.max_slices = 1;
+        Self { pictures, separator: "\n", has_times, stacks_frames: false }
+    }
+}
+
+impl VideoProcessor for Frames {
+    fn layout(&self, video: &Video, slices: bool) -> Result<Layout> {
+        ensure!(!self.stacks_frames, "--video: the checkpoint's `stack_frames` is above 1, and only 1 is supported");
+        self.pictures.layout(video.frames[0].size(), slices)
+    }
+
+    fn groups(&self, video: &Video, layout: &Layout) -> Vec<FrameGroup> {
+        let tenths = |&frame: &usize| (video.samples[frame] as f64 * 10.0 / video.fps).round_ties_even() as i64;
+        let group = |frames: &[usize]| FrameGroup {
+            frames: frames.to_vec(),
+            times: frames.iter().filter(|_| self.has_times).map(tenths).collect(),
+            text: if frames[0] == 0 { "" } else { self.separator }.to_owned() + &self.pictures.expand(0, layout),
+        };
+        Vec::from_iter(0..video.frames.len()).chunks(if self.has_times { video.group } else { 1 }).map(group).collect()
+    }
+
+    fn mark(&self) -> &str {
+        self.pictures.mark()
+    }
+
+    fn largest_group(&self) -> u64 {
+        if self.has_times { LARGEST_GROUP } else { 1 }
     }
 }
