@@ -25,7 +25,7 @@ fn main() -> ExitCode {
     process::report_panics_as_errors();
     process::keep_freed_memory();
     commands::dispatch(&cli::Cli::parse()).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        progress::say(format!("error: {error:#}"));
         ExitCode::from(2)
     })
 }

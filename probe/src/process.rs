@@ -21,7 +21,9 @@ pub fn report_panics_as_errors() {
         if reason.contains("allocate memory") || reason.contains("out of memory") {
             out_of_memory();
         }
-        eprintln!("error: the run failed, which is a bug in probe unless the checkpoint is damaged: {reason}");
+        crate::progress::say(format!(
+            "error: the run failed, which is a bug in probe unless the checkpoint is damaged: {reason}"
+        ));
         std::process::exit(2);
     }));
 }

@@ -1,4 +1,18 @@
+//! What goes to stderr.
+
+use std::fmt::Display;
+use std::io::Write;
+
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+pub fn note(text: impl Display) {
+    say(format!("note: {text}"));
+}
+
+/// Unlike `eprintln!`, this doesn't panic if the reader has gone away.
+pub fn say(line: impl Display) {
+    _ = writeln!(std::io::stderr(), "{line}");
+}
 
 /// A bar on stderr that shows only on a terminal, and leaves nothing behind.
 pub fn bar(title: &'static str, length: usize) -> ProgressBar {

@@ -67,7 +67,7 @@ fn download(id: &str, cache: &Cache) -> Result<()> {
     });
     // Weights last: once they are there, so is everything else.
     files.sort_by_key(|file| file.ends_with(".safetensors"));
-    eprintln!("downloading {id} into {}", cache.path().display());
+    crate::progress::note(format!("downloading {id} into {}", cache.path().display()));
     files.iter().try_for_each(|file| repo.get(file).map(drop))?;
     Ok(())
 }

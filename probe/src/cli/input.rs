@@ -10,6 +10,7 @@ use crate::checkpoint::{DEFAULT_PICTURE, DEFAULT_PROMPT};
 use crate::geometry::Size;
 use crate::inputs::{Chat, Picture, Request, Sampling, Video};
 use crate::models::Model;
+use crate::progress::note;
 
 #[derive(Args)]
 #[command(next_help_heading = "Input")]
@@ -102,7 +103,7 @@ impl InputArgs {
         if self.prompt.is_none() && self.messages.is_none() {
             let with_picture = model.vision.is_some() && request.all_pictures().next().is_none() && !self.none;
             request.pictures.extend(with_picture.then(|| Picture::decode(DEFAULT_PICTURE)).transpose()?);
-            eprintln!("note: using the built-in prompt{}", if with_picture { " and picture" } else { "" });
+            note(format!("using the built-in prompt{}", if with_picture { " and picture" } else { "" }));
         }
         Ok(request)
     }

@@ -7,7 +7,7 @@ mod values;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{ArgAction, Args, Parser, ValueEnum};
+use clap::{Arg, ArgAction, Args, Parser, ValueEnum};
 use layerbisect_dump::{Precision, TapSet};
 use tch::Device;
 
@@ -27,6 +27,7 @@ Examples:
 /// Runs a vision-language model step by step and dumps it, or names the bug in a port's dump.
 #[derive(Parser)]
 #[command(name = "probe", version, after_help = EXAMPLES, args_override_self = true)]
+#[command(mut_args(place_compares_flags))]
 pub struct Cli {
     #[command(flatten)]
     pub model: ModelArgs,
@@ -61,6 +62,15 @@ pub struct Cli {
     /// Print the completion script for a shell
     #[arg(long, value_name = "SHELL", exclusive = true, help_heading = None)]
     pub completions: Option<clap_complete::Shell>,
+}
+
+/// Of the flags that come from `compare`, only `--json` means anything without `--explain`.
+fn place_compares_flags(flag: Arg) -> Arg {
+    match (flag.get_id().as_str(), flag.get_help_heading()) {
+        ("json", _) => flag.help("Print the run's result or the report as one JSON object").help_heading(None),
+        (id, Some("Explain")) if id != "explain" => flag.requires("explain"),
+        _ => flag,
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -135,4 +145,16 @@ pub struct RunArgs {
     /// Inject a fault, such as rope-theta=10000@3,7-9; can be repeated
     #[arg(long, value_name = "ID[=VALUE][@LAYERS]")]
     pub fault: Vec<FaultFlag>,
+
+    /// Send the request this many times, time each, and exit 1 unless all results are identical
+    #[arg(long, value_name = "N", value_parser = values::requests, allow_hyphen_values = true, help_heading = "Serving")]
+    pub repeat: Option<usize>,
+
+    /// Keep the prompt's state from one request to the next
+    #[arg(long, help_heading = "Serving")]
+    pub prefix_cache: bool,
+
+    /// Exit 1 unless the decoded answer contains this text, in any letter case
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Serving")]
+    pub expect: Option<String>,
 }

@@ -13,6 +13,10 @@ pub fn steps(text: &str) -> Result<usize, &'static str> {
     text.parse::<u32>().map(|steps| steps as usize).map_err(|_| "--decode wants a number of steps")
 }
 
+pub fn requests(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|count| (1..=100_000).contains(count)).ok_or("--repeat wants a number from 1 to 100000")
+}
+
 pub fn rate(text: &str) -> Result<f64, &'static str> {
     let rate = text.parse().ok().filter(|rate| (0.001..=1000.0).contains(rate));
     rate.ok_or("--fps wants a number of frames per second from 0.001 to 1000")

@@ -1,5 +1,6 @@
 //! What each way of calling `probe` does.
 
+mod answers;
 mod explain;
 mod run;
 

@@ -1,18 +1,21 @@
-//! `probe MODEL INPUT`: one forward, printed and dumped.
+//! `probe MODEL INPUT`: a request, printed and dumped.
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use layerbisect_dump::{Dump, DumpWriter, Manifest, Site};
 
+use super::answers::{Answers, Difference};
 use crate::cli::{Cli, RunArgs, read_cases};
 use crate::faults::Faults;
 use crate::inputs::Request;
 use crate::models::{Model, TowerMask};
+use crate::progress::{note, say};
 use crate::rounding::Rounding;
-use crate::run::{Ending, Feed, Forward, Outcome, Recorder, describe};
+use crate::run::{AttentionPath, Ending, Feed, Fingerprints, Forward, Outcome, PrefixCache, Recorder, describe};
 
 /// One request, checked and ready to run.
 struct Job<'a> {
@@ -28,23 +31,36 @@ type Models = BTreeMap<Option<String>, Model>;
 
 pub fn run(cli: &Cli) -> Result<ExitCode> {
     let mut models = Models::new();
-    let Some(path) = &cli.suite else { return Job::prepare(cli, &mut models)?.run() };
+    let passed = match &cli.suite {
+        Some(path) => run_suite(path, cli, &mut models)?,
+        None => Job::prepare(cli, &mut models)?.run(None, &mut None)?,
+    };
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn run_suite(path: &Path, cli: &Cli, models: &mut Models) -> Result<bool> {
     let cases = read_cases(path, cli)?;
     let place = |name: &str| format!("{}: case {name}", path.display());
-    let jobs = cases.iter().map(|case| Job::prepare(&case.cli, &mut models).with_context(|| place(&case.name)));
+    let jobs = cases.iter().map(|case| Job::prepare(&case.cli, models).with_context(|| place(&case.name)));
+    let (mut passed, mut cache, mut cached_with) = (true, None, None);
     for (case, job) in cases.iter().zip(jobs.collect::<Result<Vec<_>>>()?) {
-        eprintln!("note: case {}", case.name);
-        job.run().with_context(|| place(&case.name))?;
+        note(format!("case {}", case.name));
+        let settings = job.cache_settings();
+        if settings.is_none() || settings != cached_with {
+            (cache, cached_with) = (None, settings);
+        }
+        passed &= job.run(Some(&case.name), &mut cache).with_context(|| place(&case.name))?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(passed)
 }
 
 impl<'a> Job<'a> {
     fn prepare(cli: &'a Cli, models: &mut Models) -> Result<Self> {
         let (args, request) = (&cli.run, cli.input.read()?);
+        ensure!(args.expect.is_none() || args.decode > 0, "--expect needs an answer to look in; pass --decode N");
         let source = cli.input.inputs_from.as_deref().map(|path| open_source(path, args)).transpose()?;
         if cli.model.name.is_none() && models.is_empty() {
-            eprintln!("note: using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
+            note("using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
         }
         let healthy = match models.entry(cli.model.downsample.clone()) {
             Entry::Occupied(loaded) => loaded.into_mut(),
@@ -55,7 +71,7 @@ impl<'a> Job<'a> {
         match model.vision.as_mut().and_then(|vision| vision.tower.padding.as_mut()) {
             Some(mask) => *mask = args.tower_mask,
             None if args.tower_mask == TowerMask::Auto => {}
-            None => eprintln!("note: --tower-mask has no effect: this model never pads a crop"),
+            None => note("--tower-mask has no effect: this model never pads a crop"),
         }
         let (feed, request) = match &source {
             Some(dump) => {
@@ -67,27 +83,76 @@ impl<'a> Job<'a> {
                 (Feed::from_request(&model, &request, &faults, args.decode)?, Some(request))
             }
         };
+        ensure!(
+            !faults.edits_cache_key() || !feed.prompt.crops.is_empty(),
+            "--fault prefix-cache-ignores-image finds nothing to change in a request without a picture"
+        );
         Ok(Self { cli, model, faults, request, feed })
     }
 
-    fn run(&self) -> Result<ExitCode> {
-        let Self { cli, model, faults, request, feed } = self;
-        let args = &cli.run;
-        let padded = model.vision.as_ref().map(|vision| &vision.tower).filter(|tower| tower.padding.is_some());
-        if let Some(path) = padded.and_then(|tower| tower.describe_attention(&feed.prompt.grids(), model.device)) {
-            eprintln!("note: tower: {path}");
-        }
+    /// Returns whether all that was to be checked holds.
+    fn run(&self, case: Option<&str>, cache: &mut PrefixCache) -> Result<bool> {
+        let Self { cli, model, request, feed, .. } = self;
+        let attention = AttentionPath::of(model, &feed.prompt);
+        let can_pad = model.vision.as_ref().is_some_and(|vision| vision.tower.padding.is_some());
+        attention.iter().filter(|_| can_pad && !feed.prompt.crops.is_empty()).for_each(note);
         // Only now, with all input checked, may an earlier dump go.
-        let mut writer = args.dump.as_ref().map(DumpWriter::create).transpose()?;
-        let mut recorder = Recorder::new(writer.as_mut(), &args.taps);
-        let rounding = Rounding::to(args.dtype);
-        let forward = Forward { model, faults, rounding, chunk: args.chunk, ending: ending(args) };
-        let outcome = forward.run(feed, &mut recorder)?;
-        let manifest = describe(model, &feed.prompt.crops, &recorder.mentioned);
+        let mut writer = cli.run.dump.as_ref().map(DumpWriter::create).transpose()?;
+        let mut recorder = Recorder::new(writer.as_mut(), &cli.run.taps);
+        let (outcomes, difference) = self.serve(cache, &mut recorder)?;
+        let (manifest, row_values) = (describe(model, &feed.prompt.crops, &recorder.mentioned), recorder.row_values);
         if let Some(writer) = writer {
             finish_dump(writer, manifest, cli, request.as_ref())?;
         }
-        super::print(&report(model, args, feed.prompt.ids.len(), &outcome))
+        let rows = feed.prompt.ids.len();
+        let answers = Answers { model, args: &cli.run, case, rows, row_values, attention, outcomes, difference };
+        super::print(&if cli.compare.json { answers.as_json() } else { answers.as_text() })?;
+        Ok(answers.failures().inspect(|failure| say(format!("failed: {failure}"))).count() == 0)
+    }
+
+    /// Sends the request as often as was asked. The dump is of the last.
+    fn serve(&self, cache: &mut PrefixCache, recorder: &mut Recorder) -> Result<(Vec<Outcome>, Option<Difference>)> {
+        let Self { cli, model, faults, .. } = self;
+        let (args, count) = (&cli.run, cli.run.repeat.unwrap_or(1));
+        let forward =
+            Forward { model, faults, rounding: Rounding::to(args.dtype), chunk: args.chunk, ending: ending(cli) };
+        let mut cache = (args.prefix_cache || faults.edits_cache_key()).then_some(cache);
+        let mut send = |request: Option<&Request>, recorder: &mut Recorder| {
+            let start = Instant::now();
+            let feed = request.map(|request| Feed::from_request(model, request, faults, args.decode)).transpose()?;
+            let tokenising = start.elapsed();
+            let mut outcome = forward.run(feed.as_ref().unwrap_or(&self.feed), cache.as_deref_mut(), recorder)?;
+            outcome.timing.preprocess += tokenising;
+            anyhow::Ok(outcome)
+        };
+        // A wrong key shows only after a request with other pictures.
+        if faults.edits_cache_key() {
+            recorder.start_request(false, false);
+            send(self.request.as_ref().map(Request::with_negatives).as_ref(), recorder)?;
+        }
+
+        let (mut outcomes, mut first, mut difference) = (Vec::new(), None::<Fingerprints>, None);
+        for number in 1..=count {
+            recorder.start_request(number == count, count > 1);
+            outcomes.push(send(self.request.as_ref().filter(|_| is_timed(cli)), recorder)?);
+            match (&first, recorder.fingerprints.take()) {
+                (Some(first), Some(later)) => {
+                    difference = difference
+                        .or_else(|| Some(Difference { request: number, tap: first.first_difference(&later)? }));
+                }
+                (_, taken) => first = taken,
+            }
+        }
+        Ok((outcomes, difference))
+    }
+
+    /// What a cached prefix depends on besides its key, if another job may have the prefix at all. A dump needs its
+    /// own run of every row, and no key covers another dump's image rows.
+    fn cache_settings(&self) -> Option<impl PartialEq + use<'a>> {
+        let RunArgs { dump, dtype, chunk, tower_mask, rows_argmax, .. } = &self.cli.run;
+        let settings =
+            (self.cli.model.downsample.clone(), self.faults.to_string(), *dtype, *chunk, *tower_mask, *rows_argmax);
+        (dump.is_none() && self.request.is_some()).then_some(settings)
     }
 }
 
@@ -100,8 +165,12 @@ fn open_source(path: &Path, args: &RunArgs) -> Result<Dump> {
     Ok(Dump::open(path)?)
 }
 
-fn ending(args: &RunArgs) -> Option<Ending> {
-    match (args.rows_argmax, args.decode > 0 || args.dump.is_none()) {
+fn is_timed(cli: &Cli) -> bool {
+    cli.run.repeat.is_some() || cli.compare.json
+}
+
+fn ending(cli: &Cli) -> Option<Ending> {
+    match (cli.run.rows_argmax, cli.run.decode > 0 || cli.run.dump.is_none() || is_timed(cli)) {
         (true, _) => Some(Ending::AllLogits),
         (false, needs_a_token) => needs_a_token.then_some(Ending::LastLogits),
     }
@@ -123,23 +192,4 @@ fn finish_dump(mut writer: DumpWriter, mut manifest: Manifest, cli: &Cli, reques
         }
     }
     Ok(writer.finish(manifest)?)
-}
-
-fn report(model: &Model, args: &RunArgs, rows: usize, outcome: &Outcome) -> String {
-    let mut lines = Vec::new();
-    if args.rows_argmax {
-        lines.push(outcome.choices.iter().fold("rows-argmax:".to_owned(), |line, id| line + &format!(" {id}")));
-    }
-    if args.decode > 0 {
-        let text = model.tokenizer.decode(&outcome.decoded);
-        lines.push(text.replace(|c: char| c.is_control() && !c.is_whitespace(), "\u{fffd}"));
-    }
-    if let Some(dump) = &args.dump {
-        let values = outcome.row_values;
-        lines.push(format!("dumped {rows} ids, 3 x {rows} positions and {values} row values to {}", dump.display()));
-    }
-    if let ([], [.., next]) = (&lines[..], &outcome.choices[..]) {
-        lines.push(format!("{rows} rows; the next token is {next} {:?}", model.tokenizer.decode(&[*next])));
-    }
-    lines.join("\n") + "\n"
 }

@@ -61,14 +61,14 @@ impl Step {
             (!layers.is_empty()).then_some(layers)
         };
         match fault.edit {
-            Edit::Ids(_) | Edit::Layout(_) => None,
+            Edit::Ids(_) | Edit::Layout(_) | Edit::CacheKey(_) => None,
             Edit::Picture(_) | Edit::PixelSpec(_) => whole(!self.is_text() && self.from.is_none()),
             Edit::Patches(_) => whole(!self.is_text() && self.from <= Some(Site::Pixels)),
             Edit::TowerInput(_) => whole(!self.is_text() && passes(Site::VisionEmbed)),
             Edit::TowerBlock(_) => within(self.tower_blocks(&model.vision.as_ref()?.tower), None),
             Edit::Projector(_) => whole(to == Site::Pooled),
             Edit::Deepstack(_) => within(self.deepstack_sets(model), None),
-            Edit::Positions(_) | Edit::Layer(_) | Edit::Cache(..) => within(layers, None),
+            Edit::Positions(_) | Edit::Layer(_) | Edit::Cache(..) | Edit::Restore(_) => within(layers, None),
             Edit::Norm(_) => within(layers, passes(Site::FinalNorm).then_some(model.text.layers.len())),
             Edit::Head(_) => whole(to >= Site::FinalNorm),
         }

@@ -177,6 +177,33 @@ impl Faults {
             }
         }
     }
+
+    pub fn edits_restored_state(&self) -> bool {
+        self.edits().any(|(edit, _)| matches!(edit, Edit::Restore(_)))
+    }
+
+    /// What `layer` goes on with after a hit in a prefix cache.
+    pub fn restored(&self, layer: usize, mut cache: LayerCache) -> LayerCache {
+        for (edit, injection) in self.edits() {
+            if let (Edit::Restore(edit), true) = (edit, injection.covers(layer)) {
+                edit(&mut cache);
+            }
+        }
+        cache
+    }
+
+    pub fn edits_cache_key(&self) -> bool {
+        self.edits().any(|(edit, _)| matches!(edit, Edit::CacheKey(_)))
+    }
+
+    pub fn cache_key(&self, mut pictures: u64) -> u64 {
+        for (edit, _) in self.edits() {
+            if let Edit::CacheKey(edit) = edit {
+                edit(&mut pictures);
+            }
+        }
+        pictures
+    }
 }
 
 fn edit_layer(layer: &mut DecoderLayer, edit: Edit, setting: Setting) {

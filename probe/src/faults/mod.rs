@@ -89,6 +89,10 @@ pub enum Edit {
     Layer(fn(&mut DecoderLayer, Setting) -> Option<()>),
     /// Runs at the start of each chunk, in the layers whose mixer passes the test.
     Cache(fn(&Mixer) -> bool, fn(&mut LayerCache)),
+    /// Gets what a linear attention layer takes back from a prefix cache.
+    Restore(fn(&mut LayerCache)),
+    /// Gets the digest of the pictures, as a prefix cache's key holds it.
+    CacheKey(fn(&mut u64)),
     Head(fn(&mut TextModel)),
 }
 
@@ -118,6 +122,7 @@ impl Fault {
             Edit::Norm(_) => those(&|_| true),
             Edit::Layer(edit) => those(&|layer| edit(&mut layer.clone(), self.default_setting(model, 0)).is_some()),
             Edit::Cache(has_cache, _) => those(&|layer| has_cache(&layer.mixer)),
+            Edit::Restore(_) => those(&|layer| matches!(layer.mixer, Mixer::Delta(_))),
             _ => Vec::new(),
         }
     }

@@ -1,11 +1,13 @@
 //! Decodes a picture to the bytes that Pillow gives transformers: upright RGB, with any alpha dropped.
 
 use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
 use std::io::Cursor;
 use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use image::codecs::pnm::PnmDecoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
 
@@ -47,6 +49,13 @@ impl Picture {
         Self::from_pixels(RgbImage::from_pixel(size.width as u32, size.height as u32, Rgb(colour)))
     }
 
+    /// Another picture of the same size.
+    pub fn negative(&self) -> Self {
+        let mut pixels = RgbImage::clone(&self.stored);
+        image::imageops::invert(&mut pixels);
+        Self { orientation: self.orientation, ..Self::from_pixels(pixels) }
+    }
+
     pub(super) fn from_pixels(pixels: RgbImage) -> Self {
         Self { file: None, extension: "png", stored: Rc::new(pixels), orientation: Orientation::NoTransforms }
     }
@@ -78,6 +87,12 @@ impl Picture {
     }
 }
 
+impl Hash for Picture {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.stored.dimensions(), self.stored.as_raw(), self.orientation).hash(state);
+    }
+}
+
 pub(super) fn check_size(height: u32, width: u32) -> Result<()> {
     let pixels = u64::from(height) * u64::from(width);
     ensure!((1..=MAX_PIXELS as u64).contains(&pixels), "it is {height}x{width}, and the limit is {MAX_PIXELS} pixels");
@@ -91,20 +106,33 @@ fn decode_other(file: &[u8], format: ImageFormat) -> Result<(RgbImage, Orientati
     let (width, height) = decoder.dimensions();
     check_size(height, width)?;
     let orientation = decoder.orientation()?;
-    Ok((to_bytes(DynamicImage::from_decoder(decoder)?, format), orientation))
+    let image = DynamicImage::from_decoder(decoder)?;
+    let largest = if format == ImageFormat::Pnm { PnmDecoder::new(file)?.header().maximal_sample() } else { 255 };
+    Ok((if matches!(largest, 1 | 255) { to_bytes(image) } else { rescale(image, largest.into()) }, orientation))
 }
 
-/// Pillow clips 16-bit grey to 255, keeps the high byte of a colour PNG, and scales a colour PPM.
-fn to_bytes(image: DynamicImage, format: ImageFormat) -> RgbImage {
-    let narrow: fn(u16) -> u8 = match image {
-        DynamicImage::ImageLuma16(_) => |value| value.min(255) as u8,
-        DynamicImage::ImageLumaA16(_) | DynamicImage::ImageRgb16(_) | DynamicImage::ImageRgba16(_)
-            if format == ImageFormat::Png =>
-        {
-            |value| (value >> 8) as u8
+/// For a PPM whose samples end at `largest`. The decoder has stretched them to its own range, with other rounding than
+/// Pillow's, so that is undone first.
+fn rescale(image: DynamicImage, largest: f64) -> RgbImage {
+    let range = if matches!(image, DynamicImage::ImageLuma16(_)) { 65_535.0 } else { 255.0 };
+    narrow(image, |value| {
+        let sample = (f64::from(value) * largest / 65_535.0).round();
+        (sample / largest * range).round_ties_even().min(255.0) as u8
+    })
+}
+
+/// Pillow clips 16-bit grey to 255, and keeps the high byte of 16-bit colour.
+fn to_bytes(image: DynamicImage) -> RgbImage {
+    match image {
+        DynamicImage::ImageLuma16(_) => narrow(image, |value| value.min(255) as u8),
+        DynamicImage::ImageLumaA16(_) | DynamicImage::ImageRgb16(_) | DynamicImage::ImageRgba16(_) => {
+            narrow(image, |value| (value >> 8) as u8)
         }
-        _ => return image.into_rgb8(),
-    };
+        _ => image.into_rgb8(),
+    }
+}
+
+fn narrow(image: DynamicImage, to_byte: impl Fn(u16) -> u8) -> RgbImage {
     let wide = image.into_rgb16();
-    RgbImage::from_fn(wide.width(), wide.height(), |x, y| Rgb(wide.get_pixel(x, y).0.map(narrow)))
+    RgbImage::from_fn(wide.width(), wide.height(), |x, y| Rgb(wide.get_pixel(x, y).0.map(&to_byte)))
 }

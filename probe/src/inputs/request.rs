@@ -60,6 +60,14 @@ impl Request {
         self.chat.clone().unwrap_or_else(one_turn)
     }
 
+    /// Another request with the same ids.
+    pub fn with_negatives(&self) -> Self {
+        let mut other = self.clone();
+        let frames = other.video.iter_mut().flat_map(|video| &mut video.frames);
+        other.pictures.iter_mut().chain(frames).for_each(|picture| *picture = picture.negative());
+        other
+    }
+
     /// The pictures, then the video's frames.
     pub fn all_pictures(&self) -> impl Iterator<Item = &Picture> {
         self.pictures.iter().chain(self.video.iter().flat_map(|video| &video.frames))

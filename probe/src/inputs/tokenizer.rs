@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::{Value, json};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use crate::checkpoint::{Checkpoint, Config};
+
+/// Two million tokens or so. The tokenizer needs hundreds of bytes for each, long before the context length is checked.
+const MAX_CHARACTERS: usize = 8_000_000;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -64,8 +67,13 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<i64>> {
+        let length = text.chars().count();
+        ensure!(
+            length <= MAX_CHARACTERS,
+            "the prompt has {length} characters, past the limit of {MAX_CHARACTERS}; shorten it"
+        );
         let encoding =
-            self.inner.encode(text, add_special_tokens).map_err(|error| anyhow!("cannot tokenise: {error}"))?;
+            self.inner.encode_fast(text, add_special_tokens).map_err(|error| anyhow!("cannot tokenise: {error}"))?;
         Ok(encoding.get_ids().iter().map(|&id| id.into()).collect())
     }
 

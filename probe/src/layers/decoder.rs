@@ -31,6 +31,14 @@ pub struct LayerCache {
     pub delta: DeltaState,
 }
 
+impl LayerCache {
+    /// A copy that later rows leave as it is.
+    pub fn snapshot(&self) -> Self {
+        let [conv, recurrent] = [&self.delta.conv, &self.delta.recurrent].map(|state| state.as_ref().map(Tensor::copy));
+        Self { kv: self.kv.snapshot(), delta: DeltaState { conv, recurrent } }
+    }
+}
+
 impl DecoderLayer {
     pub fn forward(
         &self,

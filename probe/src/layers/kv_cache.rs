@@ -8,6 +8,12 @@ pub struct KvCache {
 }
 
 impl KvCache {
+    /// Shares the buffers. The rows so far never change, so one of the two may go on while the other waits.
+    pub fn snapshot(&self) -> Self {
+        let buffers = self.buffers.as_ref().map(|buffers| buffers.each_ref().map(Tensor::shallow_clone));
+        Self { buffers, rows: self.rows }
+    }
+
     /// Adds rows and returns all keys and values. The buffers double, so that a decode step copies only its own row.
     pub fn append(&mut self, keys: &Tensor, values: &Tensor) -> [Tensor; 2] {
         let (past, added) = (self.rows, keys.size()[1]);

@@ -23,12 +23,6 @@ impl Linear {
         Ok(Self::new(weight, bias.then(|| scope.get("bias", &[outputs])).transpose()?))
     }
 
-    /// A convolution whose stride is its kernel, which is a linear layer on flattened patches.
-    pub fn load_patch_embedding(scope: &Scope, kernel: &[i64], outputs: i64) -> Result<Self> {
-        let weight = scope.get("weight", &[&[outputs], kernel].concat())?.derive(|weight| weight.flatten(1, -1));
-        Ok(Self::new(weight, Some(scope.get("bias", &[outputs])?)))
-    }
-
     /// The same edit to the weight and the bias, which suits any edit along the outputs.
     pub fn derive(&self, edit: impl Fn(Tensor) -> Tensor + Clone + 'static) -> Self {
         let bias = self.bias.as_ref().map(|bias| bias.derive(edit.clone()));

@@ -17,7 +17,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use tch::Device;
 
-pub use batch::TowerMask;
+pub use batch::{Batch, TowerMask};
 pub use text::TextModel;
 pub use tower::{Features, Tower};
 pub use vision::{Turns, VideoInput, Vision};

@@ -8,8 +8,8 @@ use super::{Source, Tower, VideoInput, Vision};
 use crate::checkpoint::Config;
 use crate::inputs::{CLIP_STATISTICS, Filter, HALF_STATISTICS, Packing, Pairs, PixelSpec, PositionScheme, Whole};
 use crate::layers::{
-    Activation, EncoderBlock, EncoderSpec, LayerNorm, Linear, Merger, Mlp, PositionTable, Projection, Resample, Rope,
-    RopeSpec,
+    Activation, EncoderBlock, EncoderSpec, LayerNorm, Merger, Mlp, PatchEmbedding, PositionTable, Projection, Resample,
+    Rope, RopeSpec,
 };
 use crate::weights::Scope;
 
@@ -54,7 +54,7 @@ fn load_tower(source: &Source, deepstack: Vec<usize>) -> Result<Tower> {
     Ok(Tower {
         width: spec.width,
         packing: Packing::Rows { patch, frames, block: side },
-        patch_embedding: Linear::load_patch_embedding(&scope.at("patch_embed.proj"), &kernel, spec.width)?,
+        patch_embedding: PatchEmbedding::load(&scope.at("patch_embed.proj"), &kernel, spec.width)?,
         position_table: PositionTable {
             weight: scope.get("pos_embed.weight", &[entries, spec.width])?,
             side: entries.isqrt(),

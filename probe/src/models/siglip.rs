@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Tower;
 use crate::checkpoint::Config;
 use crate::inputs::Packing;
-use crate::layers::{Activation, EncoderBlock, EncoderSpec, Linear, PositionTable, Resample};
+use crate::layers::{Activation, EncoderBlock, EncoderSpec, PatchEmbedding, PositionTable, Resample};
 use crate::weights::Scope;
 
 pub struct SiglipSpec {
@@ -46,7 +46,7 @@ impl SiglipSpec {
         Ok(Tower {
             width,
             packing,
-            patch_embedding: Linear::load_patch_embedding(&embeddings.at("patch_embedding"), &kernel, width)?,
+            patch_embedding: PatchEmbedding::load(&embeddings.at("patch_embedding"), &kernel, width)?,
             position_table: PositionTable {
                 weight: embeddings.get("position_embedding.weight", &[side * side, width])?,
                 side,

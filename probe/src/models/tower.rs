@@ -2,12 +2,14 @@
 
 use anyhow::Result;
 use layerbisect_dump::Site;
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use super::batch::{Batch, TowerMask};
 use crate::geometry::Size;
 use crate::inputs::{Crop, Packing};
-use crate::layers::{EncoderBlock, LayerNorm, Linear, Merger, PositionTable, Resampler, Taps, WindowMerger};
+use crate::layers::{
+    EncoderBlock, LayerNorm, Linear, Merger, PatchEmbedding, PositionTable, Resampler, Taps, WindowMerger,
+};
 use crate::rounding::Rounding;
 use crate::tensors::table;
 
@@ -15,7 +17,7 @@ use crate::tensors::table;
 pub struct Tower {
     pub width: i64,
     pub packing: Packing,
-    pub patch_embedding: Linear,
+    pub patch_embedding: PatchEmbedding,
     pub position_table: PositionTable,
     pub blocks: Vec<EncoderBlock>,
     /// Set in a tower that pads its crops to one length.
@@ -119,15 +121,6 @@ impl Tower {
     pub fn projections(&mut self) -> impl Iterator<Item = &mut Linear> {
         let mergers = self.projector.iter_mut().flat_map(Merger::linears);
         mergers.chain(self.resampler.iter_mut().map(|resampler| &mut resampler.output))
-    }
-
-    /// Whether these crops are padded, whether a mask is built, and which attention runs.
-    pub fn describe_attention(&self, grids: &[Size], device: Device) -> Option<String> {
-        let batch = Batch::new(grids, self.padding);
-        let kernel = self.blocks.first()?.attention.kernel(grids.first()?.area(), batch.is_masked, device);
-        let padded = if batch.is_padded() { "padded" } else { "none padded" };
-        let path = if batch.is_masked { "mask built, masked" } else { "no mask, unmasked" };
-        Some(format!("{} crops, {padded}; {path} attention ({kernel} kernel)", grids.len()))
     }
 
     pub fn deepstack_rows(&self, set: usize, x: &Tensor, grids: &[Size], rounding: Rounding) -> Tensor {

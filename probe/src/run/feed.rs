@@ -8,6 +8,7 @@ use super::Prompt;
 use crate::faults::Faults;
 use crate::inputs::{Position, Request, continue_positions};
 use crate::models::{Features, Model};
+use crate::progress::note;
 
 pub struct Feed {
     pub prompt: Prompt,
@@ -38,10 +39,7 @@ impl Feed {
         let mut sets = read_features(model, dump, image_rows)?.into_iter();
         let pooled = sets.next().flatten();
         if image_rows > 0 && pooled.is_none() {
-            eprintln!(
-                "note: {} has no `pooled`, so the image rows keep their token's embedding",
-                dump.path().display()
-            );
+            note(format!("{} has no `pooled`, so the image rows keep their token's embedding", dump.path().display()));
         }
         let features = pooled.map(|pooled| Features {
             deepstack: sets.map(|set| set.unwrap_or_else(|| pooled.zeros_like())).collect(),

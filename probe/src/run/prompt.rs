@@ -1,5 +1,7 @@
 //! A request in the model's terms: ids, and each crop's size and rows. No pixel is resized until it is asked for.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 
@@ -68,6 +70,13 @@ impl Prompt {
 
     pub fn grids(&self) -> Vec<Size> {
         Crop::grids(&self.crops)
+    }
+
+    /// Differs for prompts whose ids are the same and whose pictures are not.
+    pub fn digest_of_pictures(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.views.iter().for_each(|view| (&view.frames, &view.times).hash(&mut hasher));
+        hasher.finish()
     }
 
     /// The `pixels` tap, if there is a picture.

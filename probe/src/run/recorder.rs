@@ -7,6 +7,7 @@ use indicatif::ProgressBar;
 use layerbisect_dump::{DumpWriter, Part, Site, TOP_K, TapSet};
 use tch::Tensor;
 
+use super::Fingerprints;
 use crate::inputs::Position;
 use crate::layers::Taps;
 use crate::tensors::to_host;
@@ -15,18 +16,39 @@ pub struct Recorder<'a> {
     writer: Option<&'a mut DumpWriter>,
     taps: &'a TapSet,
     pub progress: ProgressBar,
+    /// Whether the rows that arrive go into the dump. Of several requests, only one's do.
+    pub is_dumped: bool,
     /// Whether the rows that arrive are decode steps.
     pub decoding: bool,
     /// The best token of every row that got logits.
     pub choices: Vec<i64>,
     /// The ids whose text a reader of the dump may want.
     pub mentioned: BTreeSet<i64>,
+    /// The number of values in `pooled`, if a run got that far.
+    pub row_values: usize,
+    /// Taken only if requests are to be compared.
+    pub fingerprints: Option<Fingerprints>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(writer: Option<&'a mut DumpWriter>, taps: &'a TapSet) -> Self {
-        let progress = ProgressBar::hidden();
-        Self { writer, taps, progress, decoding: false, choices: Vec::new(), mentioned: BTreeSet::new() }
+        Self {
+            writer,
+            taps,
+            progress: ProgressBar::hidden(),
+            is_dumped: true,
+            decoding: false,
+            choices: Vec::new(),
+            mentioned: BTreeSet::new(),
+            row_values: 0,
+            fingerprints: None,
+        }
+    }
+
+    pub fn start_request(&mut self, is_dumped: bool, is_compared: bool) {
+        (self.is_dumped, self.decoding, self.fingerprints) =
+            (is_dumped, false, is_compared.then(Fingerprints::default));
+        self.choices.clear();
     }
 
     pub fn wants(&self, site: Site) -> bool {
@@ -34,7 +56,7 @@ impl<'a> Recorder<'a> {
     }
 
     fn writer_for(&mut self, site: Site) -> Option<&mut DumpWriter> {
-        let wanted = self.wants(site);
+        let wanted = self.is_dumped && self.wants(site);
         self.writer.as_deref_mut().filter(|_| wanted)
     }
 
@@ -51,6 +73,7 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn pixels(&mut self, pixels: &Tensor) -> Result<()> {
+        self.fingerprints.iter_mut().for_each(|taken| taken.add(Site::Pixels.into(), pixels));
         let shape: Vec<usize> = pixels.size().into_iter().map(|size| size as usize).collect();
         Ok(self
             .writer_for(Site::Pixels)
@@ -74,11 +97,13 @@ impl<'a> Recorder<'a> {
 impl Taps for Recorder<'_> {
     fn tap(&mut self, site: Site, rows: Tensor) -> Result<Tensor> {
         let tap = site.tap(self.decoding);
+        self.fingerprints.iter_mut().for_each(|taken| taken.add(tap, &rows));
         if let Some(writer) = self.writer_for(site) {
             writer.append_rows(tap, &to_host(&rows), rows.size()[1] as usize)?;
         }
         match site {
             Site::Logits => self.choose(&rows)?,
+            Site::Pooled => self.row_values = rows.numel(),
             Site::VisionLayer(_) => self.progress.inc(1),
             Site::Layer(_, Part::Out) => self.progress.inc(rows.size()[0] as u64),
             _ => {}

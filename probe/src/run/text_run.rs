@@ -49,9 +49,32 @@ impl<'a> TextRun<'a> {
     /// Feeds a prompt in calls of at most `chunk` rows, or with 0 in one.
     pub fn prefill(&mut self, prompt: &Prefill, chunk: usize, taps: &mut dyn Taps) -> Result<()> {
         let rows = row_count(&prompt.hidden);
+        if !self.faults.edits_restored_state() {
+            return self.feed(prompt, 0..rows, chunk, taps);
+        }
+        // Such a fault shows only in a request that hits a prefix cache, so this one acts as if it did.
+        self.feed(prompt, 0..rows - 1, chunk, taps)?;
+        self.restore(&self.save());
+        self.feed(prompt, rows - 1..rows, chunk, taps)
+    }
+
+    /// What the layers remember of the rows so far.
+    pub fn save(&self) -> Vec<LayerCache> {
+        self.caches.iter().map(LayerCache::snapshot).collect()
+    }
+
+    pub fn restore(&mut self, saved: &[LayerCache]) {
+        let restored = |(layer, saved): (usize, &LayerCache)| self.faults.restored(layer, saved.snapshot());
+        self.caches = self.layers.clone().zip(saved).map(restored).collect();
+    }
+
+    /// Feeds the next `part` of a prompt.
+    pub fn feed(&mut self, prompt: &Prefill, part: Range<usize>, chunk: usize, taps: &mut dyn Taps) -> Result<()> {
+        let rows = row_count(&prompt.hidden);
         let sizes: Vec<usize> = self.faults.chunk_sizes().chain([chunk]).collect();
-        let is_cut = |&row: &usize| row == 0 || row == rows || sizes.iter().any(|&size| row.is_multiple_of(size));
-        for cut in (0..=rows).filter(is_cut).collect::<Vec<_>>().windows(2) {
+        let is_cut =
+            |row: &usize| [part.start, part.end].contains(row) || sizes.iter().any(|&size| row.is_multiple_of(size));
+        for cut in (part.start..=part.end).filter(is_cut).collect::<Vec<_>>().windows(2) {
             for (layer, cache) in self.layers.clone().zip(&mut self.caches) {
                 self.faults.start_chunk(cut[0], layer, cache);
             }

@@ -42,6 +42,24 @@ pub const FAULTS: &[Fault] = &[
             kept
         }),
     },
+    Fault {
+        id: "prefix-cache-state-missing",
+        wrong: "restores keys and values from a cached prefix, but not the recurrent state",
+        fix: "Save each linear layer's recurrent and convolution state with the prefix, and resume only where one was saved.",
+        needs: needs::DELTA_NET,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::Restore(|cache| cache.delta = Default::default()),
+    },
+    Fault {
+        id: "prefix-cache-ignores-image",
+        wrong: "keys its cache on ids alone, so another picture hits it",
+        fix: "Put a hash of each picture's content into the key; all pictures of one size have the same ids.",
+        needs: needs::TOWER,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::CacheKey(|pictures| *pictures = 0),
+    },
 ];
 
 fn is_linear(mixer: &Mixer) -> bool {
