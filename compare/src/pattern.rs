@@ -60,6 +60,11 @@ impl RowLayout {
     ///
     /// `noise` is a level that few healthy rows exceed. Rows whose error is NaN are passed over.
     pub fn classify(&self, tap: Tap, errors: &[f32], noise: f32) -> Option<(usize, Pattern)> {
+        self.classify_against(tap, errors, &vec![noise; errors.len()])
+    }
+
+    /// As [`classify`](Self::classify), with a level of noise for each row.
+    pub(crate) fn classify_against(&self, tap: Tap, errors: &[f32], noise: &[f32]) -> Option<(usize, Pattern)> {
         let rows = WrongRows { errors, noise };
         let first = rows.first()?;
         let pattern = match tap.site.is_per_token() {
@@ -116,15 +121,15 @@ impl RowLayout {
 #[derive(Clone, Copy)]
 struct WrongRows<'a> {
     errors: &'a [f32],
-    noise: f32,
+    noise: &'a [f32],
 }
 
 impl WrongRows<'_> {
     fn first(self) -> Option<usize> {
         let end = self.errors.len();
-        let mut wrong = (0..end).filter(|&row| self.errors[row] > self.noise);
+        let mut wrong = (0..end).filter(|&row| self.errors[row] > self.noise[row]);
         let is_clear =
-            |&row: &usize| self.errors[row] > STANDS_ALONE * self.noise || self.share(row..end.min(row + 6)) > 0.8;
+            |&row: &usize| self.errors[row] > STANDS_ALONE * self.noise[row] || self.share(row..end.min(row + 6)) > 0.8;
         wrong.clone().find(is_clear).or_else(|| wrong.next())
     }
 
@@ -134,8 +139,9 @@ impl WrongRows<'_> {
 
     /// The share of `rows` that are wrong.
     fn share(self, rows: impl Iterator<Item = usize>) -> f32 {
-        let (wrong, all) =
-            self.present(rows).fold((0, 0), |(wrong, all), e| (wrong + u32::from(e > self.noise), all + 1));
+        let present = rows.filter(|&row| self.errors.get(row).is_some_and(|error| !error.is_nan()));
+        let is_wrong = |row: usize| u32::from(self.errors[row] > self.noise[row]);
+        let (wrong, all) = present.fold((0, 0), |(wrong, all), row| (wrong + is_wrong(row), all + 1));
         wrong as f32 / all.max(1) as f32
     }
 
@@ -171,9 +177,10 @@ impl WrongRows<'_> {
         let edges: Vec<_> = (2 * period..end).step_by(period).collect();
         if edges.is_empty() {
             // One boundary only: a lost state shows as several wrong rows that then fade.
-            return end > period + 4 * EDGE_ROWS && after(period) > (2.0 * self.typical(period..end)).max(self.noise);
+            return end > period + 4 * EDGE_ROWS
+                && after(period) > (2.0 * self.typical(period..end)).max(self.noise[period]);
         }
-        let flares = edges.iter().filter(|&&edge| after(edge) > (1.4 * before(edge)).max(self.noise)).count();
+        let flares = edges.iter().filter(|&&edge| after(edge) > (1.4 * before(edge)).max(self.noise[edge])).count();
         3 * flares >= 2 * edges.len()
     }
 }

@@ -34,6 +34,12 @@ def test_a_skipped_layer_is_a_bug(judge, stream, taps):
     assert (report["tap"], report["capture"]) == ("layer.1.out", None)
 
 
+def test_layers_that_do_next_to_nothing_are_a_bug(judge, taps, layers):
+    idle = {tap: noisy(taps["embed"], 0.02 * number) for number, tap in enumerate(layers, 1)}
+    for port in idle, only(idle, "layer.0.out"):
+        assert judge(port | only(taps, "embed"), "--precision", "f16")["tap"] == "layer.0.out"
+
+
 def test_the_last_layer_after_the_final_norm(judge, stream, layers):
     stream[layers[-1]] = stream["final_norm"]
     assert_mistake(judge(stream), "after the final norm")

@@ -17,7 +17,7 @@ pub(crate) fn in_placement(pair: &Pair, measured: &Measured, taps: &[TapReport])
     let wrong =
         || taps.iter().filter(|report| report.status == Status::Diverged && report.first_non_finite().is_none());
     if wrong().any(|report| report.tap.site.layer().is_some())
-        && let Some(mistake) = one_buffer(pair).or_else(|| numbered_from_one(pair))
+        && let Some(mistake) = one_buffer(pair).or_else(|| numbered_from_one(pair, taps))
     {
         return vec![mistake];
     }
@@ -56,17 +56,27 @@ fn one_buffer(pair: &Pair) -> Option<Mistake> {
     })
 }
 
-fn numbered_from_one(pair: &Pair) -> Option<Mistake> {
-    let reference = |site: Site| pair.reference.views.get(&site.into());
+fn numbered_from_one(pair: &Pair, taps: &[TapReport]) -> Option<Mistake> {
+    // transformers' hidden_states begin with the embeddings, which also puts every layer one place late.
+    let after = |layers: usize| layers.checked_sub(1).map_or(Site::Embed, |last| Site::Layer(last, Part::Out));
+    let from = |layers: usize, ours: &View| Some(distance(pair.reference.views.get(&after(layers).into())?, ours));
     let outputs = layer_outputs(pair);
-    let mut shifted = outputs.iter().filter_map(|&(layer, ours)| {
-        // transformers' hidden_states begin with the embeddings, which also puts every layer one place late.
-        let earlier = reference(layer.checked_sub(1).map_or(Site::Embed, |earlier| Site::Layer(earlier, Part::Out)))?;
-        Some((distance(earlier, ours), distance(reference(Site::Layer(layer, Part::Out))?, ours)))
-    });
-    // Deep layers change little beside 4-bit noise, so only the first has to be decisive.
-    let is_shifted = shifted.next().is_some_and(|(earlier, same)| explains(earlier / 1.5, same))
-        && shifted.all(|(earlier, same)| earlier < same);
+    let compared =
+        outputs.iter().filter_map(|&(layer, ours)| Some((layer, ours, from(layer, ours)?, from(layer + 1, ours)?)));
+    let compared: Vec<_> = compared.collect();
+    let &(first, _, shifted, as_given) = compared.first()?;
+    let floor = taps.iter().find(|report| report.tap == after(first + 1).into())?.floor;
+    // Deep layers change little beside 4-bit noise, so only the first has to be decisive. Layers that do next to
+    // nothing also stay near their input, but then the later ones are nearer to still earlier layers.
+    let is_shifted = explains(shifted / 1.5, as_given)
+        && (compared.len() > 2 || shifted < 3.0 * floor)
+        && compared.iter().all(|&(layer, ours, shifted, as_given)| {
+            shifted < as_given
+                && layer
+                    .checked_sub(1)
+                    .and_then(|earlier| from(earlier, ours))
+                    .is_none_or(|two_back| shifted < two_back)
+        });
     is_shifted.then(|| Mistake {
         taps: layer_taps(pair),
         what: "Layers are numbered from 1: the port's layer.N.out holds the reference's layer N-1.".to_owned(),

@@ -62,12 +62,14 @@ pub(crate) fn is_suspect(report: &TapReport) -> bool {
 pub(crate) fn onset(report: &TapReport, layout: &RowLayout) -> Option<(usize, Pattern)> {
     let by_floor = || {
         let floor = report.noise?;
-        let in_floors = report.errors.iter().enumerate();
-        let in_floors: Vec<f32> =
-            in_floors.map(|(row, error)| error / floor.of(layout.kind(report.tap, row)).p90 as f32).collect();
+        let healthy = || (0..report.errors.len()).map(|row| floor.of(layout.kind(report.tap, row)).p90 as f32);
+        let against = |times: f32| {
+            let noise: Vec<f32> = healthy().map(|level| times * level).collect();
+            layout.classify_against(report.tap, &report.errors, &noise)
+        };
         // Beside a large error, a row that is only a little above the floor is not where the trouble starts.
-        let noise = (0.01 * spread(in_floors.iter().copied()).p90 as f32).clamp(1.3, 10.0);
-        layout.classify(report.tap, &in_floors, noise).or_else(|| layout.classify(report.tap, &in_floors, 0.5))
+        let in_floors = spread(report.errors.iter().zip(healthy()).map(|(error, level)| error / level));
+        against((0.01 * in_floors.p90 as f32).clamp(1.3, 10.0)).or_else(|| against(0.5))
     };
     report.onset.or_else(by_floor)
 }
