@@ -127,7 +127,7 @@ def test_deeply_nested_json(refused, tmp_path):
         ({"embed.f32": [0]}, "has no ids"),
         ({"ids.i32": [1, 99999]}, "ids holds 99999"),
         ({"ids.i32": [1, 2], "ids.f32": [0]}, "second file for ids"),
-        ({"ids.i32": [1, 2], "positions.i32": [0] * 5}, "positions has 5 values"),
+        ({"ids.i32": [1, 2], "positions.i32": [0, 1, 7, 0, 1]}, "positions has 5 values"),
         ({"ids.i32": [1, 2], ".unfinished": []}, "unfinished"),
     ],
 )
@@ -136,6 +136,25 @@ def test_bad_inputs_from(refused, tmp_path, files, expected):
     for name, values in files.items():
         np.array(values, "<i4").tofile(tmp_path / "port" / name)
     assert expected in refused("--inputs-from", "port")
+
+
+def test_inputs_from_files_that_would_block_or_fill_memory(refused, tmp_path):
+    (tmp_path / "port").mkdir()
+    os.mkfifo(ids := tmp_path / "port" / "ids.i32")
+    assert "ids.i32: is not a regular file" in refused("--inputs-from", "port")
+    ids.unlink()
+    ids.touch()
+    os.truncate(ids, 8 << 30)
+    assert "ids.i32: ids has 2,147,483,648 values, past the limit" in refused("--inputs-from", "port")
+    torch.save({"pooled": torch.zeros(1).expand(10**5, 10**5)}, "view.pt")
+    assert "view.pt: pooled has 10,000,000,000 values" in refused("--inputs-from", "view.pt")
+    np.savez("twice.npz", ids=[1], input_ids=[2])
+    assert "twice.npz: is a second file for ids" in refused("--inputs-from", "twice.npz")
+
+
+def test_weights_that_are_a_fifo(refused, tmp_path):
+    os.mkfifo(edited_checkpoint("llama", tmp_path / "model") / "more.safetensors")
+    assert "more.safetensors: is not a regular file" in refused("model")
 
 
 @pytest.mark.parametrize(("family", "prefix"), [("llama", "model"), ("minicpmv4_0", "llm.model")])

@@ -135,16 +135,24 @@ def npy_files(folder, taps):
         np.save(folder / f"{tap.replace('.', '_')}.npy", values[None].astype(values.dtype.newbyteorder()))
 
 
+def engine_names(folder, taps):
+    taps["ids"].tofile(folder / "llamacpp-model-tokens.bin")
+    np.pad(taps["positions"], ((0, 1), (0, 5))).tofile(folder / "inp_pos.i32")
+    sets = {f"model.visual.deepstack_merger_list.{index}": taps[f"deepstack.{index}"] for index in range(3)}
+    np.savez(folder / "hooks.npz", image_features=taps["pooled"], **sets)
+
+
 @pytest.mark.parametrize(
     "write",
     [
         bare_files,
+        engine_names,
         npy_files,
         lambda folder, taps: np.savez(folder / "all.npz", **taps),
         lambda folder, taps: save_file(taps, folder / "all.safetensors"),
         lambda folder, taps: [torch.save(torch.tensor(values), folder / f"{tap}.pt") for tap, values in taps.items()],
     ],
-    ids=["bare", "npy", "npz", "safetensors", "torch"],
+    ids=["bare", "names", "npy", "npz", "safetensors", "torch"],
 )
 def test_inputs_from_other_forms(run, tmp_path, write):
     whole = run("qwen3_vl", "--image", PORTRAIT, taps="inputs,final_norm")

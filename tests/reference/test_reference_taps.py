@@ -2,9 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,6 +180,17 @@ def test_device_auto(tmp_path, monkeypatch, family):
     assert_match(tmp_path / "cpu", tmp_path / "auto")
 
 
+def test_a_model_that_accelerate_splits_gives_the_same_taps(tmp_path, monkeypatch):
+    """The disk stands in for a second device: its layers run behind the same hooks, which move their inputs."""
+    reference(MODELS / "llama", "--decode", 2, "--floor", "none", "--dump", tmp_path / "cpu")
+    places = {f"model.layers.{layer}": "disk" if layer == 1 else "cpu" for layer in range(3)}
+    places |= dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    monkeypatch.setattr("layerbisect.reference.session.device_map", lambda _: places)
+    result = reference(MODELS / "llama", "--decode", 2, "--device", "auto", "--dump", tmp_path / "split")
+    assert "offloaded" in result.stderr
+    assert_match(tmp_path / "cpu", tmp_path / "split")
+
+
 @pytest.mark.skipif(not torch.accelerator.is_available(), reason="NOT TESTED: there is no GPU")
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 @pytest.mark.parametrize("spread", [False, True])
@@ -208,12 +216,3 @@ def test_the_command_runs_as_typed_from_any_folder(tmp_path):
     assert len(dump.manifest["image_spans"]) > 1
     assert dump.manifest["model"] == "built-in"
     assert (dump.folder / dump.manifest["request"]["pictures"][0]).read_bytes() == DEFAULT_PICTURE.read_bytes()
-
-
-def test_a_closed_pipe_is_quiet():
-    reading, writing = os.pipe()
-    os.close(reading)
-    command = [Path(sys.executable).parent / "reference", "--help"]
-    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": ""})
-    os.close(writing)
-    assert done.stderr == b""

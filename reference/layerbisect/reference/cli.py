@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from .._folder import DumpError
-from .errors import InputError, notice
+from .errors import InputError, notice, write
 from .options import Options, parse
 from .suite import read_cases
 
@@ -20,14 +20,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options = parse(arguments)
             _run(options, read_cases(arguments, options, options.suite) if options.suite else {"": options})
         finally:
-            sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+            write(sys.stdout, "")  # flushes what argparse printed
     except (InputError, DumpError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        write(sys.stderr, f"error: {error}\n")
         return 2
     except MemoryError:
-        print("error: out of memory; try a smaller picture, or a lower --weight-budget", file=sys.stderr)
+        write(sys.stderr, "error: out of memory; try a smaller picture, or a lower --weight-budget\n")
         return 2
     except KeyboardInterrupt:
         return 130
@@ -53,7 +51,7 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
         if name:
             notice(f"case {name}")
         for line in session.run(request, prompts[name]):
-            print(line)
+            write(sys.stdout, f"{line}\n")
 
 
 @contextmanager

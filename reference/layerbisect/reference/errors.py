@@ -1,12 +1,13 @@
-"""What the user is told on stderr."""
+"""What the user is told, and what goes wrong."""
 
 import json
+import os
 import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from .._folder import DumpError
 
@@ -15,8 +16,19 @@ class InputError(Exception):
     """A wrong call or an unreadable input. The message names the flag or file, and the exit code is 2."""
 
 
+def write(stream: TextIO, text: str) -> None:
+    """A closed pipe stops nothing: the dump is still wanted, and the exit code must say whether it was made."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python flushes once more as it exits
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise InputError(f"can't write to stdout: {error.strerror}") from error
+
+
 def notice(text: str) -> None:
-    print(f"note: {text}", file=sys.stderr)
+    write(sys.stderr, f"note: {text}\n")
 
 
 @contextmanager
@@ -24,20 +36,24 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
     """Reports whatever a library raises as a fault of `subject`: given a damaged file, they raise almost anything."""
     try:
         yield
-    except (InputError, DumpError, BrokenPipeError):
+    except (InputError, DumpError):
         raise
     except Exception as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:400] or type(error).__name__
         raise InputError(f"{subject}: {reason.rstrip('.')}" + (f"; {advice}" if advice else "")) from error
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """A regular file's contents. Anything else could block for ever."""
+def regular_file(path: Path) -> Path:
+    """Opening anything else could block for ever."""
     with blame(str(path)):
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
+        if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"{path}: is not a regular file")
-        if status.st_size > limit:
+    return path
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    with blame(str(path)):
+        if regular_file(path).stat().st_size > limit:
             raise InputError(f"{path}: is larger than the limit of {limit >> 20} MB")
         return path.read_bytes()
 

@@ -1,16 +1,12 @@
-"""Reads the inputs of the text layers from somebody's dump, for `--inputs-from`."""
+"""The inputs of the text layers as somebody's dump gives them, for `--inputs-from`."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from .._folder import FORMAT_VERSION, MANIFEST, TYPES, UNFINISHED
-from .errors import InputError, blame, notice, read_json
-
-_WANTED = re.compile(r"ids|positions|pooled|deepstack(\.[0-9]+)?|decode\.ids")
-_MAX_ARCHIVED_BYTES = 2 << 30
+from .errors import InputError, notice
+from .given_files import read_taps
 
 
 @dataclass(frozen=True)
@@ -28,14 +24,16 @@ class Given:
         return [int(token) for token in ids]
 
     def positions(self, rows: int) -> np.ndarray:
-        """3 x rows, from one, three or four planes that are stored by plane or by row."""
+        """3 x rows, from one, three or four planes that are stored by plane or by row, and may be padded."""
         values = self.taps.get("positions", np.arange(rows)).astype(np.int64).squeeze()
-        count = next((count for count in (3, 4, 1) if values.size == count * rows), None)
-        if count is None:
+        possible = [count for count in (3, 4, 1) if values.size % count == 0 and values.size >= count * rows]
+        counts = [count for count in possible if values.size == count * rows] or possible
+        layouts = [planes for count in counts for planes in (values.reshape(count, -1), values.reshape(-1, count).T)]
+        if values.ndim == 2:
+            layouts = [planes for planes in (values, values.T) if len(planes) in counts]
+        layouts = [planes[:, :rows] for planes in layouts if len(planes) > 1 or _is_padding(planes[0, rows:])]
+        if not layouts:
             raise InputError(f"{self.path}: positions has {values.size} values, not 1, 3 or 4 for each of {rows} ids")
-        layouts = [values.reshape(count, rows), values.reshape(rows, count).T]
-        if values.ndim == 2 and count != rows:
-            layouts = [layouts[values.shape[0] != count]]
         return max(map(_three_planes, layouts), key=_rows_like_text)
 
     def image_rows(self, tap: str, rows: int, width: int) -> np.ndarray | None:
@@ -66,66 +64,21 @@ class Given:
 
 
 def read_given(path: Path) -> Given:
-    if (path / UNFINISHED).exists():
-        raise InputError(f"{path}: is an unfinished dump; wait for its writer, or dump it again")
-    if not path.exists():
-        raise InputError(f"{path}: there is no such dump")
-    if (path / MANIFEST).exists():
-        manifest = read_json(path / MANIFEST)
-        if not isinstance(manifest, dict) or manifest.get("version") != FORMAT_VERSION:
-            raise InputError(f"{path / MANIFEST}: is not the manifest of a dump in format version {FORMAT_VERSION}")
-    taps: dict[str, np.ndarray] = {}
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        with blame(f"{file}: can't be read"):
-            found = _read_file(file) if file.is_file() else {}
-        if twice := taps.keys() & found.keys():
-            raise InputError(f"{file}: is a second file for {min(twice)}; remove one of them")
-        taps |= found
+    taps = read_taps(path)
     if taps.get("ids", np.zeros(0)).size == 0:
         raise InputError(f"{path}: has no ids, which --inputs-from needs; dump them as ids.i32")
     return Given(path, taps)
-
-
-def _tap(name: str) -> str | None:
-    name = re.sub(r"[_-]0*(?=[0-9])|[_-]", ".", name.lower())
-    return name if _WANTED.fullmatch(name) else None
-
-
-def _read_file(file: Path) -> dict[str, np.ndarray]:
-    suffix, tap = file.suffix[1:].lower(), _tap(file.stem)
-    if suffix in ("npz", "safetensors", "pt", "pth"):
-        return _read_archive(file, suffix, tap)
-    if tap is None or suffix not in (*TYPES, "npy"):
-        return {}
-    if suffix == "npy":
-        return {tap: np.load(file, mmap_mode="r")}
-    if file.stat().st_size % np.dtype(TYPES[suffix]).itemsize:
-        raise InputError(f"{file}: its size is not a whole number of {suffix} values")
-    values = np.fromfile(file, TYPES[suffix])
-    return {tap: (values.astype(np.uint32) << 16).view(np.float32) if suffix == "bf16" else values}
-
-
-def _read_archive(file: Path, suffix: str, own_tap: str | None) -> dict[str, np.ndarray]:
-    """An archive holds taps under their names, or a single tensor under the file's own name."""
-    if suffix == "npz":
-        archive = np.load(file)
-        if any(entry.file_size > _MAX_ARCHIVED_BYTES for entry in archive.zip.infolist()):
-            raise InputError(f"{file}: unpacks to more than {_MAX_ARCHIVED_BYTES >> 30} GB a tap; unzip it first")
-    else:
-        import torch
-        from safetensors.torch import load_file
-
-        archive = load_file(file) if suffix == "safetensors" else torch.load(file, "cpu", weights_only=True)
-        archive = archive if isinstance(archive, dict) else {"": archive}
-    taps = {own_tap if own_tap and len(archive) == 1 else _tap(str(name)): name for name in archive}
-    found = {tap: archive[name] for tap, name in taps.items() if tap}
-    return found if suffix == "npz" else {tap: tensor.detach().double().numpy() for tap, tensor in found.items()}
 
 
 def _three_planes(planes: np.ndarray) -> np.ndarray:
     # Of four planes, transformers fills the first with row numbers, and llama.cpp leaves the last at zero.
     planes = planes[1:] if len(planes) == 4 and planes[3].any() else planes[:3]
     return np.broadcast_to(planes, (3, planes.shape[1])).copy()
+
+
+def _is_padding(values: np.ndarray) -> bool:
+    """Any number of values could be one padded plane, so the rest has to look like padding: one value, or a count."""
+    return any((np.diff(values) == step).all() for step in (0, 1))
 
 
 def _rows_like_text(planes: np.ndarray) -> int:

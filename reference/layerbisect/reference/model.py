@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from .._layers import text_layers, tower_layers
-from .errors import InputError, blame, notice
+from .errors import InputError, blame, notice, regular_file
 from .families.base import Family
 from .rounding import BLOCK, HALF_TYPES, QUANTISERS, ProductsInF32, q8
 
@@ -120,7 +120,7 @@ def _stored_tensors(folder: Path) -> dict[str, tuple[Path, str, list[int]]]:
     """The file, type and shape of each tensor."""
     tensors = {}
     for file in sorted(folder.glob("*.safetensors")):
-        with blame(f"{file}: is damaged", "fetch it again"), safe_open(file, "pt") as shard:
+        with blame(f"{file}: is damaged", "fetch it again"), safe_open(regular_file(file), "pt") as shard:
             for name in shard.keys():  # noqa: SIM118 (not a dict)
                 tensor = shard.get_slice(name)
                 tensors[name] = file, tensor.get_dtype(), tensor.get_shape()

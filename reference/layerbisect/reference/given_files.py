@@ -1,0 +1,104 @@
+"""Finds the taps that `--inputs-from` needs among a dump's files."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._folder import FORMAT_VERSION, MANIFEST, TYPES, UNFINISHED
+from .errors import InputError, blame, read_json, regular_file
+
+# Our own names, then llama.cpp's and transformers', with dots for all separators.
+_NAMES = {
+    "ids": r"ids|inp\.tokens|input\.ids",
+    "decode.ids": r"decode\.ids",
+    "positions": r"positions|inp\.pos|position\.ids",
+    "pooled": r"pooled|image\.(?:hidden\.states|features|embeds)|connector|visual\.merger",
+    "deepstack": r"deepstack",
+    "deepstack.{}": r"(?:deepstack|deepstack\.visual\.embeds|visual\.deepstack\.merger\.list)\.?0*([0-9]+)",
+}
+_MAX_INTEGERS = 1 << 24
+_MAX_FLOATS = 1 << 29
+
+
+def read_taps(path: Path) -> dict[str, np.ndarray]:
+    """`path` is a folder, or one archive."""
+    _check_folder(path)
+    taps: dict[str, np.ndarray] = {}
+    for file in sorted(path.iterdir()) if path.is_dir() else [regular_file(path)]:
+        with blame(f"{file}: can't be read"):
+            for tap, values in _read_file(file):
+                if taps.setdefault(tap, values) is not values:
+                    raise InputError(f"{file}: is a second file for {tap}; remove one of them")
+    return taps
+
+
+def _check_folder(path: Path) -> None:
+    if (path / UNFINISHED).exists():
+        raise InputError(f"{path}: is an unfinished dump; wait for its writer, or dump it again")
+    if not path.exists():
+        raise InputError(f"{path}: there is no such dump")
+    if (path / MANIFEST).exists():
+        manifest = read_json(path / MANIFEST)
+        if not isinstance(manifest, dict) or manifest.get("version") != FORMAT_VERSION:
+            raise InputError(f"{path / MANIFEST}: is not the manifest of a dump in format version {FORMAT_VERSION}")
+
+
+def _tap(name: str) -> str | None:
+    name = re.sub("[_-]", ".", name.lower()).removeprefix("model.")
+    return next((tap.format(*found.groups()) for tap in _NAMES if (found := re.fullmatch(_NAMES[tap], name))), None)
+
+
+def _read_file(file: Path) -> Iterator[tuple[str, np.ndarray]]:
+    suffix, tap = file.suffix[1:].lower(), _tap(file.stem)
+    if file.match("llamacpp-*-tokens.bin"):  # of `llama-debug --save-logits`
+        suffix, tap = "i32", "ids"
+    if file.name.startswith(".") or file.is_dir():
+        return
+    if suffix in ("npz", "safetensors", "pt", "pth"):
+        yield from _read_archive(regular_file(file), suffix, tap)
+    elif tap and suffix == "npy":
+        values = np.load(regular_file(file), mmap_mode="r")
+        _check_size(file, tap, values.size)
+        yield tap, values
+    elif tap and suffix in TYPES:
+        yield tap, _read_bare(regular_file(file), suffix, tap)
+
+
+def _read_bare(file: Path, suffix: str, tap: str) -> np.ndarray:
+    count, rest = divmod(file.stat().st_size, np.dtype(TYPES[suffix]).itemsize)
+    if rest:
+        raise InputError(f"{file}: its size is not a whole number of {suffix} values")
+    _check_size(file, tap, count)
+    values = np.fromfile(file, TYPES[suffix])
+    return (values.astype(np.uint32) << 16).view(np.float32) if suffix == "bf16" else values
+
+
+def _read_archive(file: Path, suffix: str, own_tap: str | None) -> Iterator[tuple[str, np.ndarray]]:
+    """An archive holds taps under their names, or a single tensor under the file's own name."""
+    archive = np.load(file) if suffix == "npz" else _torch_archive(file, suffix)
+    for name in archive:
+        tap = own_tap if own_tap and len(archive) == 1 else _tap(str(name))
+        if tap and suffix == "npz":
+            _check_size(file, tap, archive.zip.getinfo(f"{name}.npy").file_size // 4)
+            yield tap, archive[name]
+        elif tap:
+            tensor = archive[name].detach()
+            _check_size(file, tap, tensor.numel())  # a view can claim far more than the file holds
+            yield tap, (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def _torch_archive(file: Path, suffix: str) -> dict[Any, Any]:
+    import torch
+    from safetensors.torch import load_file
+
+    archive = load_file(file) if suffix == "safetensors" else torch.load(file, "cpu", weights_only=True)
+    return archive if isinstance(archive, dict) else {"": archive}
+
+
+def _check_size(file: Path, tap: str, count: int) -> None:
+    limit = _MAX_FLOATS if tap.startswith(("pooled", "deepstack")) else _MAX_INTEGERS
+    if count > limit:
+        raise InputError(f"{file}: {tap} has {count:,} values, past the limit of {limit:,}")
