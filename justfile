@@ -40,6 +40,12 @@ bench name *args: build
 docs: build
     target/release/probe --list-faults=markdown > docs/faults.md
 
+# Fuzz one parser, named by its folder in fuzz/seeds; needs nightly Rust and `cargo install cargo-fuzz`
+fuzz parser seconds="120" *args:
+    test -d "fuzz/seeds/$1" || { echo "no such parser; there are:" $(ls fuzz/seeds) >&2; exit 2; }
+    mkdir -p "fuzz/corpus/$1"
+    PARSER="$1" cargo +nightly fuzz run --codegen-units 16 "${@:3}" parsers "fuzz/corpus/$1" "fuzz/seeds/$1" -- -max_total_time="${2:-120}" -timeout=10
+
 # Check formatting, lints and types
 lint:
     cargo fmt --all --check

@@ -1,17 +1,21 @@
 //! The report's notices, and what to do next.
 
+use std::ffi::OsStr;
+
 use layerbisect_dump::{Part, Precision, Site, Stage, Tap};
 
 use crate::capture::Mistake;
 use crate::floors::Floors;
 use crate::measure::Measured;
+use crate::pair::Aligned;
 use crate::text::{self, tap_list};
-use crate::{FloorSource, Pattern, PrecisionSource, Report, Status, Verdict, judge};
+use crate::{FloorSource, Options, Pattern, PrecisionSource, Report, Status, Verdict, judge};
 
 /// No 16-bit arithmetic gets a whole layer this close.
 const ONLY_F32: f64 = 1e-5;
 
 pub(crate) struct Context<'a> {
+    pub options: &'a Options,
     pub floors: Floors<'a>,
     pub measured: &'a Measured,
     pub mistakes: &'a [Mistake],
@@ -20,8 +24,9 @@ pub(crate) struct Context<'a> {
 
 pub(crate) fn advise(report: &mut Report, context: &Context) {
     let pair = context.floors.pair;
-    let mut notices: Vec<String> =
-        [&pair.reference, &pair.ours].into_iter().chain(&pair.healthy).flat_map(|side| side.notices()).collect();
+    let mut notices: Vec<String> = pair.sides().flat_map(Aligned::notices).collect();
+    notices.extend(checkpoint_notice(report, context));
+    notices.extend(health_notice(context.floors));
     notices.extend(precision_notice(report, context));
     notices.extend(floor_notice(report, context));
     notices.extend(context.pixel_rounding.map(|levels| {
@@ -46,6 +51,22 @@ pub(crate) fn looks_like_f32(report: &Report) -> bool {
     let first_layer = report.taps.iter().find(|tap| matches!(tap.tap.site, Site::Layer(_, Part::Out)));
     report.precision_source == PrecisionSource::Assumed
         && first_layer.is_some_and(|tap| tap.rows > 0 && tap.status == Status::Match && tap.max < ONLY_F32)
+}
+
+/// Two names may be one checkpoint, so they are only worth a word where the values differ too.
+fn checkpoint_notice(report: &Report, context: &Context) -> Option<String> {
+    let pair = context.floors.pair;
+    let [reference, ours] = [&pair.reference, &pair.ours].map(|side| side.manifest()?.model.as_deref());
+    let (reference, ours) = reference.zip(ours).filter(|(reference, ours)| reference != ours)?;
+    (report.verdict == Verdict::Diverged)
+        .then(|| format!("The reference ran {reference} and the port {ours}; check that these are one checkpoint."))
+}
+
+fn health_notice(floors: Floors) -> Option<String> {
+    let path = floors.pair.healthy.as_ref()?.dump.path().display();
+    floors.precision_of_healthy_dump().is_none().then(|| {
+        format!("{path} is itself further off than q4 rounding explains. If it is not healthy, its floors hide bugs.")
+    })
 }
 
 fn precision_notice(report: &Report, context: &Context) -> Option<String> {
@@ -73,14 +94,14 @@ fn floor_notice(report: &Report, context: &Context) -> Option<String> {
 
 fn next(report: &Report, context: &Context) -> String {
     let pair = context.floors.pair;
-    let (reference, ours) = (pair.reference.dump.path().display(), pair.ours.dump.path().display());
+    let [reference, ours] = [&pair.reference, &pair.ours].map(|side| shell_word(side.dump.path()));
     let apart_from_pixels = format!(
         "To test the later stages apart from the pixels, feed the port the reference's pixels, or run `reference MODEL \
          --inputs-from {ours}` and compare with that."
     );
     match (report.verdict, report.tap, context.mistakes.first()) {
         (Verdict::Diverged, Some(tap), _) => {
-            let explain = format!("`probe --explain {reference} {ours}` names the cause.");
+            let explain = format!("`probe --explain {reference} {ours}{}` names the cause.", flags(context.options));
             let parts = [
                 quantisation_hint(report, context),
                 Some(suspects(report, tap)),
@@ -101,6 +122,19 @@ fn next(report: &Report, context: &Context) -> String {
         }
         _ => after_pass(report),
     }
+}
+
+/// The flags that another command needs to read and judge the dumps as this one did.
+fn flags(options: &Options) -> String {
+    let precision = options.precision.map(|precision| format!(" --precision {precision}"));
+    let healthy = options.floor_from.iter().map(|path| format!(" --floor-from {}", shell_word(path)));
+    let rules = options.map.iter().map(|rule| format!(" --map {}", shell_word(rule)));
+    precision.into_iter().chain(healthy).chain(rules).collect()
+}
+
+fn shell_word(word: impl AsRef<OsStr>) -> String {
+    let word = word.as_ref().to_string_lossy();
+    shlex::try_quote(&word).unwrap_or_else(|_| word.clone()).into_owned()
 }
 
 fn after_pass(report: &Report) -> String {

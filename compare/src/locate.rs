@@ -20,7 +20,10 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
     let measured = Measured::take(&pair.reference, &pair.ours)?;
     let healthy = pair.healthy.as_ref().map(|healthy| Measured::take_healthy(&pair.reference, healthy)).transpose()?;
     let (precision, source) = precision(pair, options);
-    let floors = Floors { pair, healthy: healthy.as_ref(), precision, source };
+    let mut floors = Floors { pair, healthy: healthy.as_ref(), precision, source };
+    if source == PrecisionSource::Assumed {
+        floors.precision = floors.precision_of_healthy_dump().unwrap_or(precision);
+    }
 
     let Judged { mut taps, agreement, pixel_rounding } = judge::judge(floors, &measured);
     let mistakes = set_aside_mistakes(pair, &measured, &mut taps);
@@ -31,15 +34,15 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         layer: None,
         first_row: None,
         pattern: None,
-        precision,
+        precision: floors.precision,
         precision_source: source,
         argmax: agreement,
         parting: measured.parting,
         unchecked: unchecked(pair, &taps),
         capture: mistakes.iter().map(|mistake| mistake.what.clone()).reduce(|all, what| format!("{all} {what}")),
         taps,
+        ignored: pair.sides().flat_map(|side| side.dump.ignored()).collect(),
         notices: Vec::new(),
-        ignored: [&pair.reference, &pair.ours].into_iter().flat_map(|side| side.dump.ignored()).collect(),
         next: String::new(),
         explanation: None,
         ids: pair.reference.ids(Site::Ids.into()).map(|ids| ids.values).unwrap_or_default(),
@@ -47,7 +50,8 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         layout: pair.layout().clone(),
     };
     decide(&mut report, floors, &measured);
-    advice::advise(&mut report, &advice::Context { floors, measured: &measured, mistakes: &mistakes, pixel_rounding });
+    let context = advice::Context { options, floors, measured: &measured, mistakes: &mistakes, pixel_rounding };
+    advice::advise(&mut report, &context);
     Ok(report)
 }
 

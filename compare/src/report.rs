@@ -109,7 +109,7 @@ pub struct TapReport {
 pub struct Agreement {
     pub agreement: f64,
     pub rows: usize,
-    /// What the reference scores against itself at this precision, where that was measured.
+    /// What the healthy dump scores, or else the reference itself at this precision, where that was measured.
     pub floor: Option<f64>,
     /// The agreement in equal stretches of the prompt.
     pub along: Vec<f64>,
@@ -122,6 +122,8 @@ pub struct Agreement {
     /// A flip whose regret is at most this is a near-tie at this precision.
     #[serde(skip)]
     pub near_tie: f64,
+    #[serde(skip)]
+    pub(crate) floor_is_from_dump: bool,
 }
 
 /// Both sides' next token at one row.

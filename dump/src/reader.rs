@@ -33,11 +33,8 @@ impl Dump {
     pub fn open_with(path: impl AsRef<Path>, map: &NameMap) -> Result<Self> {
         let path = path.as_ref();
         refuse_unfinished(path)?;
-        let manifest_path = path.join(MANIFEST_FILE);
-        let manifest = match manifest_path.exists() {
-            true => Some(Manifest::parse(&Bytes::map(&manifest_path)?).in_file(&manifest_path)?),
-            false => None,
-        };
+        let manifest =
+            manifest_file(path).map(|file| Manifest::parse(&Bytes::map(&file)?).in_file(&file)).transpose()?;
         let mut contents = scan(path, map)?;
         // A writer may have started in the meantime.
         refuse_unfinished(path)?;
@@ -69,12 +66,7 @@ impl Dump {
         let bytes = set_len * all.dtype.size();
         for (set, data) in (0..).map_while(|set| Some((set, all.data.slice(set * bytes, bytes)?))) {
             let tensor = Tensor { data, shape: None, ..all.clone() };
-            if let Some(other) = self.contents.tensors.insert(Slot::Tap(Site::Deepstack(set).into()), tensor) {
-                return Err(Error::new(
-                    all.origin(),
-                    format!("holds the same tap as {}; remove one of them", other.origin()),
-                ));
-            }
+            self.contents.insert(Slot::Tap(Site::Deepstack(set).into()), tensor)?;
         }
         Ok(())
     }
@@ -171,6 +163,12 @@ impl Dump {
         let names = self.manifest.iter().flat_map(|manifest| &manifest.request.pictures);
         names.map(|name| self.path.join(name)).collect()
     }
+}
+
+/// In any letter case, like every other name.
+fn manifest_file(dir: &Path) -> Option<PathBuf> {
+    let entries = dir.read_dir().ok()?.flatten();
+    entries.filter(|entry| entry.file_name().eq_ignore_ascii_case(MANIFEST_FILE)).map(|entry| entry.path()).max()
 }
 
 fn refuse_unfinished(path: &Path) -> Result<()> {

@@ -11,12 +11,31 @@ use crate::manifest::MANIFEST_FILE;
 use crate::tensor::Bytes;
 use crate::{Dtype, NameMap, Site, Tap, Tensor, side};
 
+/// Logs, ids, positions and top-k files are read into memory. These leave room for a prompt of a million rows.
+const LARGEST_LOG: usize = 128 << 20;
+const MOST_INTEGERS: usize = 1 << 23;
+
 #[derive(Debug, Default)]
 pub(crate) struct Contents {
     pub tensors: BTreeMap<Slot, Tensor>,
     pub excerpts: BTreeMap<Tap, Excerpt>,
     pub ignored: Vec<String>,
     pub notices: Vec<String>,
+}
+
+impl Contents {
+    pub fn insert(&mut self, slot: Slot, tensor: Tensor) -> Result<()> {
+        let (origin, len) = (tensor.origin.clone(), tensor.len());
+        let is_copied = matches!(slot, Slot::TopK(_)) || matches!(slot, Slot::Tap(tap) if tap.site.is_integer());
+        if is_copied && len > MOST_INTEGERS {
+            return Err(Error::new(
+                origin,
+                format!("has {len} values, past the limit of {MOST_INTEGERS} for this tap"),
+            ));
+        }
+        let Some(other) = self.tensors.insert(slot, tensor) else { return Ok(()) };
+        Err(Error::new(origin, format!("holds the same tap as {}; remove one of them", other.origin)))
+    }
 }
 
 struct Scanner<'a> {
@@ -46,7 +65,7 @@ impl Scanner<'_> {
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let (name, shown) = (path.file_name().unwrap_or_default().to_string_lossy(), path.display().to_string());
         let (stem, suffix) = name.rsplit_once('.').unwrap_or((&name, ""));
-        if name == MANIFEST_FILE || side::is_picture(stem) {
+        if name.eq_ignore_ascii_case(MANIFEST_FILE) || side::is_picture(&stem.to_lowercase()) {
             return Ok(());
         }
         let saved = names::saved_by_llama_debug(&name)
@@ -57,7 +76,10 @@ impl Scanner<'_> {
             (form, _) => form,
         };
         match form.filter(|_| !name.starts_with('.') && !path.is_dir()) {
-            Some(Form::Log) => self.logs.push((shown, log::parse(&Bytes::map(path)?))),
+            Some(Form::Log) => match Bytes::map(path)? {
+                text if text.len() <= LARGEST_LOG => self.logs.push((shown, log::parse(&text))),
+                _ => self.contents.ignored.push(format!("{shown} (a log of over {} MB)", LARGEST_LOG >> 20)),
+            },
             Some(form) if form.is_archive() || own.is_some() => return self.add_entries(path, form, stem, own),
             None if own.is_some() && path.is_file() && !name.starts_with('.') => {
                 self.contents
@@ -86,21 +108,11 @@ impl Scanner<'_> {
         }
         for (entry, tensor) in entries {
             match (own.filter(|_| is_alone).or_else(|| named(&entry)), tensor) {
-                (Some((slot, dtype)), Some(tensor)) => self.insert(slot, with_type(tensor, dtype)?)?,
+                (Some((slot, dtype)), Some(tensor)) => self.contents.insert(slot, with_type(tensor, dtype)?)?,
                 _ => self.contents.ignored.push(import::entry_origin(&shown, &entry)),
             }
         }
         Ok(())
-    }
-
-    fn insert(&mut self, slot: Slot, tensor: Tensor) -> Result<()> {
-        let origin = tensor.origin.clone();
-        match self.contents.tensors.insert(slot, tensor) {
-            Some(other) => {
-                Err(Error::new(origin, format!("holds the same tap as {}; remove one of them", other.origin)))
-            }
-            None => Ok(()),
-        }
     }
 
     /// Logs come last, and give only the taps that no file holds.
@@ -110,12 +122,12 @@ impl Scanner<'_> {
         for (origin, log) in std::mem::take(&mut self.logs) {
             let mut is_used = !log.argmax.is_empty() && !has_argmax_file;
             if let Some(printed) = log.ids.filter(|_| !self.contents.tensors.contains_key(&ids)) {
-                self.insert(ids, Tensor::of_integers(&printed, origin.clone()))?;
+                self.contents.insert(ids, Tensor::of_integers(&printed, origin.clone()))?;
                 is_used = true;
             }
             if !log.argmax.is_empty() && !has_argmax_file {
                 let line = one_argmax(log.argmax, self.contents.tensors.get(&ids).map(Tensor::len)).in_file(&origin)?;
-                self.insert(argmax, Tensor::of_integers(&line, origin.clone()))?;
+                self.contents.insert(argmax, Tensor::of_integers(&line, origin.clone()))?;
             }
             if !self.add_excerpts(log.excerpts, &origin) && !is_used {
                 self.contents.ignored.push(origin);

@@ -89,6 +89,24 @@ def test_a_list_that_holds_itself(refused, ours):
     assert "all.pt" in refused()
 
 
+def sparse(path, size, start=b""):
+    path.write_bytes(start)
+    os.truncate(path, size)
+
+
+@pytest.mark.parametrize("name", ["argmax.i32", "positions.i32", "topk.ids.i32", "layer.0.out.f16"])
+def test_more_rows_than_memory_holds(refused, ours, name):
+    sparse(ours / name, 2 << 30)
+    message = refused()
+    assert name in message
+    assert "past the limit" in message
+
+
+def test_an_enormous_log_is_listed_unread(ref, ours):
+    sparse(ours / "run.log", 3 << 30, b"\xff")
+    assert verdict(ref, ours)["ignored"] == [f"{ours / 'run.log'} (a log of over 128 MB)"]
+
+
 def test_a_zip_bomb(refused, ours):
     with (
         zipfile.ZipFile(ours / "all.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -153,6 +171,13 @@ def test_no_dump_at_all(ref, tmp_path):
     (tmp_path / "other").mkdir()
     (tmp_path / "other" / "x.bin").touch()
     assert "x.bin" in refusal(ref, tmp_path / "other")
+
+
+def test_other_checkpoints_are_pointed_out_where_the_values_differ(ref, ours, taps):
+    (ours / "manifest.json").write_text('{"version": 1, "model": "someone/finetune"}')
+    assert "finetune" not in str(verdict(ref, ours)["notices"])
+    taps["embed"][::-1].tofile(ours / "embed.f32")
+    assert "the port someone/finetune; check" in str(verdict(ref, ours)["notices"])
 
 
 def test_different_models(refused, ref, text_ref, ours, taps):

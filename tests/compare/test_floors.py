@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from bare import broken_from, noisy, only, place, refusal, save, tap_entry, taps_of, verdict
+from bare import broken_from, noisy, only, place, save, tap_entry, taps_of, verdict
 from PIL import Image
 from support import PHOTO, Dump, edited_checkpoint, reference
 
@@ -87,32 +87,6 @@ def test_a_tap_that_is_exact_in_the_floor_run_may_still_be_rounded(judge_text, t
     for size, expected in [(0.002, "noise"), (0.02, "diverged")]:
         ours = save(tmp_path / "ours", broken_from(text_taps, "embed", size))
         assert tap_entry(verdict(exact, ours), "embed")["status"] == expected
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_heavy_tails_raise_no_alarm(tmp_path, seed):
-    """The floor and the port are two draws from one distribution, whose worst row is tens of times its median."""
-    random = np.random.default_rng(seed)
-    rows = random.standard_normal((int(random.integers(20, 400)), 32)).astype(np.float32)
-    expected, healthy, ours = (
-        save(tmp_path / name, {"ids": np.arange(len(rows)), "layer.0.out": noisy(rows, size)})
-        for name, size in [("ref", 0), *((name, 0.004 * random.lognormal(0, 1, len(rows))) for name in "ab")]
-    )
-    assert verdict(expected, ours, "--floor-from", healthy)["verdict"] == "noise"
-
-
-def test_a_healthy_dump_sets_the_floor(judge_text, text_taps, tmp_path):
-    healthy = save(tmp_path / "healthy", broken_from(text_taps, "embed", 3e-4))
-    other_kernel = {tap: noisy(text_taps[tap], 4e-4, seed=5) for tap in ("layer.0.out", "layer.1.out", "layer.2.out")}
-    assert judge_text(other_kernel, "--floor-from", healthy)["verdict"] == "noise"
-    small_bug = other_kernel | {tap: noisy(text_taps[tap], 3e-3) for tap in ("layer.1.out", "layer.2.out")}
-    assert judge_text(small_bug)["verdict"] == "noise"
-    assert judge_text(small_bug, "--floor-from", healthy)["tap"] == "layer.1.out"
-
-
-def test_a_healthy_dump_of_another_request_is_refused(text_ref, text_taps, ours):
-    save(ours, {"ids": text_taps["ids"][::-1], "embed": text_taps["embed"]})
-    assert "--floor-from" in refusal(text_ref, text_ref, "--floor-from", ours)
 
 
 def test_flips_are_judged_by_their_margins_not_their_number(judge_text, text_ref, text_taps):

@@ -3,6 +3,7 @@
 import collections
 import os
 import pickle
+import shlex
 
 import numpy as np
 import pytest
@@ -183,6 +184,13 @@ def test_bin_files_need_a_rule(assert_same, ref, bins):
     assert assert_same(bins, "--map", "l_out-{N}.bin=layer.{N}.out:bf16")["ignored"] == []
 
 
+def test_the_command_in_next_keeps_the_flags(ref, bins):
+    spaced = bins.rename(bins.with_name("my port"))
+    flags = ["--precision", "f16", "--map", "l_out-{N}.bin=layer.{N}.out:bf16"]
+    command = verdict(ref, spaced, *flags)["next"].split("`")[-2]
+    assert shlex.split(command) == ["probe", "--explain", str(ref), str(spaced), *flags]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_map_file(assert_same, bins, tmp_path, encoding):
     (bins / "pooled.f32").rename(bins / "Image Rows.raw")
@@ -211,6 +219,23 @@ def test_the_last_of_hidden_states_is_the_final_norm(ref, taps, tmp_path):
         torch.save({"hidden_states": kept}, tmp_path / "output.pt")
         report = verdict(ref, tmp_path / "output.pt")
         assert (report["verdict"], len(report["taps"])) == ("match", len(kept))
+
+
+def test_hidden_states_as_the_reference(taps, tmp_path, ours):
+    names = text_taps_from(taps, "embed")
+    states = [torch.tensor(taps[tap])[None] for tap in [*names[:-2], "final_norm"]]
+    torch.save({"hidden_states": states}, expected := tmp_path / "expected.pt")
+    report = verdict(expected, save(ours, only(taps, *names)))
+    assert (report["verdict"], report["unchecked"]) == ("match", [names[-2]])
+    torch.save({"hidden_states": [*states[:-1], -states[-1]]}, tmp_path / "port.pt")
+    assert verdict(expected, tmp_path / "port.pt")["tap"] == "final_norm"
+
+
+def test_a_whole_dump_in_upper_case(ref, ours):
+    ours.mkdir()
+    for file in ref.iterdir():
+        (ours / file.name.upper()).symlink_to(file)
+    assert verdict(ref, ours) == verdict(ours, ref) == verdict(ref, ref)
 
 
 def line(tokens):

@@ -1,5 +1,6 @@
 //! Mistakes in how a dump was taken. They look like gross bugs, and must not be reported as the model's.
 
+pub(crate) mod hidden_states;
 mod placement;
 mod storage;
 
@@ -8,7 +9,7 @@ use layerbisect_dump::Tap;
 use crate::metrics::{sampled_error, shared_rows};
 use crate::pair::View;
 pub(crate) use placement::in_placement;
-pub(crate) use storage::{in_storage, rename_last_hidden_state};
+pub(crate) use storage::in_storage;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Mistake {
@@ -25,7 +26,7 @@ pub(crate) fn is_unrelated(reference: &View, ours: &View) -> bool {
 
 fn distance(reference: &View, ours: &View) -> f64 {
     match reference.width == ours.width {
-        true => sampled_error(reference, |row| ours.row(row), shared_rows(reference, ours, usize::MAX)),
+        true => sampled_error(reference, |row| ours.piece(row, 0), shared_rows(reference, ours, usize::MAX)),
         false => f64::INFINITY,
     }
 }

@@ -71,11 +71,8 @@ fn numbered_from_one(pair: &Pair, taps: &[TapReport]) -> Option<Mistake> {
     let is_shifted = explains(shifted / 1.5, as_given)
         && (compared.len() > 2 || shifted < 3.0 * floor)
         && compared.iter().all(|&(layer, ours, shifted, as_given)| {
-            shifted < as_given
-                && layer
-                    .checked_sub(1)
-                    .and_then(|earlier| from(earlier, ours))
-                    .is_none_or(|two_back| shifted < two_back)
+            let two_back = layer.checked_sub(1).and_then(|earlier| from(earlier, ours));
+            shifted < as_given && two_back.is_none_or(|two_back| shifted < two_back)
         });
     is_shifted.then(|| Mistake {
         taps: layer_taps(pair),

@@ -28,20 +28,6 @@ pub(crate) fn in_storage(ours: &Dump, reference: &Aligned) -> Vec<Mistake> {
     groups.into_iter().map(|(slip, taps)| describe(slip, taps)).collect()
 }
 
-/// The last of transformers' `hidden_states` is taken after the final norm. That is a convention, not a mistake, but
-/// only the values show whether the last one in a dump is the model's last.
-pub(crate) fn rename_last_hidden_state(ours: &mut Dump, reference: &Aligned) {
-    let Some(last) = ours.taps().filter(|tap| !tap.decode && tap.site.layer().is_some()).last() else { return };
-    let Some(tensor) = ours.tensor(last).filter(|tensor| tensor.origin().contains("hidden_states")) else { return };
-    let final_norm = Site::FinalNorm.into();
-    if error(final_norm, tensor, reference)
-        .zip(error(last, tensor, reference))
-        .is_some_and(|(normed, plain)| normed < plain)
-    {
-        ours.rename(last, final_norm);
-    }
-}
-
 fn slip(tap: Tap, tensor: &Tensor, reference: &Aligned) -> Option<Slip> {
     let as_given = error(tap, tensor, reference)?;
     if as_given < PLAUSIBLE {
@@ -56,7 +42,7 @@ fn slip(tap: Tap, tensor: &Tensor, reference: &Aligned) -> Option<Slip> {
 }
 
 /// How far `tensor` is from the reference's: for integers, the share that differ. None if the reference lacks it.
-fn error(tap: Tap, tensor: &Tensor, reference: &Aligned) -> Option<f64> {
+pub(super) fn error(tap: Tap, tensor: &Tensor, reference: &Aligned) -> Option<f64> {
     fn differing<'a>(expected: impl ExactSizeIterator<Item = &'a i64>, found: impl IntoIterator<Item = i64>) -> f64 {
         let rows = expected.len().max(1) as f64;
         1.0 - expected.zip(found).filter(|(expected, found)| *expected == found).count() as f64 / rows
@@ -78,12 +64,11 @@ fn error(tap: Tap, tensor: &Tensor, reference: &Aligned) -> Option<f64> {
 
 fn is_transposed(tap: Tap, tensor: &Tensor, expected: &View, as_given: f64) -> bool {
     let (rows, width) = (tensor.len() / expected.width, expected.width);
-    if tap.site.is_integer() || rows < expected.rows.end || rows == 1 {
+    if tap.site.is_integer() || rows < expected.rows.end || rows == 1 || width > View::PIECE {
         return false;
     }
     let is_stated = rows != width && tensor.shape().is_some_and(|shape| shape.ends_with(&[width, rows]));
-    let column =
-        |row| (0..width).flat_map(|channel| tensor.to_f32(channel * rows + row..channel * rows + row + 1)).collect();
+    let column = |row| (row..tensor.len()).step_by(rows).take(width).flat_map(|at| tensor.to_f32(at..at + 1)).collect();
     is_stated && rows == expected.rows.end || explains(sampled_error(expected, column, expected.rows.clone()), as_given)
 }
 

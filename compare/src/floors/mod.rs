@@ -86,11 +86,28 @@ impl Floors<'_> {
 
     /// The measured flips of the prompt's `argmax`.
     pub fn argmax(&self) -> Option<ArgmaxFloor> {
-        let tap = Site::Argmax.into();
-        let healthy = self.healthy.and_then(|healthy| healthy.choices.get(&tap)).map(|choices| choices.as_floor());
-        healthy.or_else(|| match self.pair.reference.manifest()?.floor(self.precision, tap)? {
+        let measured = || match self.pair.reference.manifest()?.floor(self.precision, Site::Argmax.into())? {
             Floor::Argmax(floor) => Some(floor),
             Floor::Rows(_) => None,
+        };
+        self.argmax_of_healthy_dump().or_else(measured)
+    }
+
+    pub fn argmax_of_healthy_dump(&self) -> Option<ArgmaxFloor> {
+        Some(self.healthy?.choices.get(&Site::Argmax.into())?.as_floor())
+    }
+
+    /// The finest precision, from this one on, that explains the healthy dump's own errors in the text model.
+    pub fn precision_of_healthy_dump(&self) -> Option<Precision> {
+        const ROOM: f64 = 2.5;
+        let taps = self.healthy?.floats.iter().filter(|(tap, _)| tap.site.is_per_token());
+        let errors: Vec<_> = taps.map(|(&tap, errors)| (tap, spread(errors.relative.iter().copied()).median)).collect();
+        let candidates = [self.precision, self.precision.max(Precision::Q8), Precision::Q4];
+        candidates.into_iter().find(|&precision| {
+            errors.iter().all(|&(tap, error)| {
+                let floor = Floors { healthy: None, precision, ..*self }.float_tap(tap);
+                error <= ROOM * floor.text.median.max(floor.image.median)
+            })
         })
     }
 

@@ -99,7 +99,7 @@ pub(super) fn judge(floors: Floors, tap: Tap, choices: &Choices, carried: Option
     let mut errors = vec![f32::NAN; choices.rows.last().map_or(0, |last| last.row + 1)];
     choices.rows.iter().for_each(|choice| errors[choice.row] = (choice.ours != choice.reference).into());
     let allowance = Allowance::fit(floors, carried);
-    let agreement = agreement(choices, &allowance);
+    let agreement = agreement(floors, choices, &allowance);
     let (status, why) = match choices.flips().count() {
         0 => (Status::Match, String::new()),
         _ if choices.candidates.is_empty() => by_count(floors, &agreement),
@@ -152,7 +152,7 @@ fn by_count(floors: Floors, agreement: &Agreement) -> (Status, String) {
     }
 }
 
-fn agreement(choices: &Choices, allowance: &Allowance) -> Agreement {
+fn agreement(floors: Floors, choices: &Choices, allowance: &Allowance) -> Agreement {
     let agrees: Vec<bool> = choices.rows.iter().map(|choice| choice.ours == choice.reference).collect();
     let share = |rows: &[bool]| rows.iter().filter(|&&agrees| agrees).count() as f64 / rows.len() as f64;
     let (rows, near_tie) = (agrees.len(), NEAR_TIE_TEMPERATURES * allowance.temperature);
@@ -168,6 +168,7 @@ fn agreement(choices: &Choices, allowance: &Allowance) -> Agreement {
         clear_flips: choices.flips().map(|choice| choice.regret.map(|regret| usize::from(regret > near_tie))).sum(),
         choices: choices.rows.clone(),
         near_tie,
+        floor_is_from_dump: floors.argmax_of_healthy_dump().is_some(),
     }
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use layerbisect_dump::{ArgmaxFloor, Site, TOP_K, Tap, TopK};
 
-use crate::pair::Aligned;
+use crate::pair::{Aligned, View};
 use crate::{Choice, Parting};
 
 /// The reference's best tokens at one row, best first, with their logits.
@@ -56,7 +56,7 @@ impl Choices {
 /// What a dump kept of its logits: each row's best few, the whole tap, or both.
 struct Logits<'a> {
     top: Option<TopK>,
-    whole: Option<&'a crate::pair::View>,
+    whole: Option<&'a View>,
 }
 
 impl<'a> Logits<'a> {
@@ -65,7 +65,8 @@ impl<'a> Logits<'a> {
     }
 
     fn whole_row(&self, row: usize) -> Option<Vec<f32>> {
-        self.whole.filter(|view| view.rows.contains(&row)).map(|view| view.row(row))
+        const LARGEST_VOCABULARY: usize = 1 << 22;
+        self.whole.filter(|view| view.rows.contains(&row) && view.width <= LARGEST_VOCABULARY).map(|view| view.row(row))
     }
 
     fn candidates(&self, row: usize) -> Option<Candidates> {

@@ -3,11 +3,11 @@
 use layerbisect_dump::{Precision, Site, Spread};
 use rayon::prelude::*;
 
-use super::rows::F32_ROUNDING;
+use super::rows::{self, F32_ROUNDING};
 use crate::floors::Floors;
 use crate::metrics::RowErrors;
 use crate::pair::View;
-use crate::{Pattern, Status, TapReport, spread};
+use crate::{FloorSource, Pattern, Status, TapReport, spread};
 
 /// Two levels, and room for storing them in 16 bits.
 const ROUNDING_LEVELS: f64 = 2.5;
@@ -28,6 +28,12 @@ pub(super) fn judge(floors: Floors, errors: &RowErrors) -> (TapReport, Option<Ro
     let (difference, largest) = extremes(&floors.pair.reference.views[&tap], &floors.pair.ours.views[&tap]);
     let levels = difference / grey_level(largest);
     if levels > ROUNDING_LEVELS {
+        // A dump that is known to be healthy may resize in another way too. Its floors then hold what follows from it.
+        let floor = Some(floors.float_tap(tap)).filter(|floor| floor.source == FloorSource::HealthyDump);
+        let by_dump = floor.map(|floor| rows::judge(floors, tap, &errors.relative, floor));
+        if let Some(report) = by_dump.filter(|report| report.status != Status::Diverged) {
+            return (report, None);
+        }
         let detail =
             format!("Pixels differ by up to {levels:.0} grey levels; decoders and resizers differ by 2 at most.");
         let first = errors.relative.iter().position(|&error| f64::from(error) > F32_ROUNDING).unwrap_or(0);

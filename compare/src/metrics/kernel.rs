@@ -1,5 +1,6 @@
 //! Sums of squares over one row, straight from the stored bytes.
 
+use std::iter::Sum;
 use std::ops::Add;
 
 use half::f16;
@@ -22,6 +23,12 @@ impl Add for Squares {
 
     fn add(self, other: Self) -> Self {
         Self { difference: self.difference + other.difference, reference: self.reference + other.reference }
+    }
+}
+
+impl Sum for Squares {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), Add::add)
     }
 }
 
@@ -89,12 +96,12 @@ pub(super) fn exact(reference: &[f32], ours: &[f32]) -> Squares {
         difference: (f64::from(ours) - f64::from(reference)).powi(2),
         reference: f64::from(reference).powi(2),
     });
-    squares.fold(Squares::default(), Add::add)
+    squares.sum()
 }
 
 fn in_blocks<R: Element, O: Element>(reference: &[u8], ours: &[u8]) -> Squares {
     let blocks = reference.chunks(BLOCK * R::SIZE).zip(ours.chunks(BLOCK * O::SIZE));
-    blocks.map(|(reference, ours)| block::<R, O>(reference, ours)).fold(Squares::default(), Add::add)
+    blocks.map(|(reference, ours)| block::<R, O>(reference, ours)).sum()
 }
 
 fn block<R: Element, O: Element>(reference: &[u8], ours: &[u8]) -> Squares {

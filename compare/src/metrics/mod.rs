@@ -52,7 +52,7 @@ pub(crate) fn row_errors(reference: &View, ours: &View, end: usize) -> Result<Ro
 pub(crate) fn sampled_error(reference: &View, ours: impl Fn(usize) -> Vec<f32>, rows: Range<usize>) -> f64 {
     const SAMPLES: usize = 9;
     let errors = rows.clone().step_by(rows.len().div_ceil(SAMPLES).max(1)).map(|row| {
-        let squares = kernel::exact(&reference.row(row), &ours(row));
+        let squares = kernel::exact(&reference.piece(row, 0), &ours(row));
         ratio(squares.difference.sqrt(), squares.reference.sqrt()).min(f32::MAX)
     });
     if rows.is_empty() { f64::INFINITY } else { spread(errors).median }
@@ -85,8 +85,9 @@ pub(crate) fn quantile(sorted: &[f32], share: f64) -> f64 {
 
 fn row_squares(reference: &View, ours: &View, row: usize) -> Squares {
     let stored = |view: &View| view.tensor.dtype();
+    let exact = |column| kernel::exact(&reference.piece(row, column), &ours.piece(row, column));
     kernel::fast(stored(reference), reference.bytes(row), stored(ours), ours.bytes(row))
-        .unwrap_or_else(|| kernel::exact(&reference.row(row), &ours.row(row)))
+        .unwrap_or_else(|| (0..reference.width).step_by(View::PIECE).map(exact).sum())
 }
 
 /// Infinite only if `difference` is not finite, so that a huge error is never taken for an Inf in the port.

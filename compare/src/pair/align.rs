@@ -12,6 +12,9 @@ use super::{Rows, View};
 use crate::capture::{self, Mistake};
 use crate::text::{count, tap_list};
 
+/// Each row's error is kept, so this bounds the memory that a tap takes.
+const MOST_ROWS: usize = 1 << 23;
+
 /// One dump's taps as rows.
 #[derive(Debug)]
 pub(crate) struct Aligned {
@@ -36,7 +39,7 @@ impl Aligned {
 
     pub(super) fn against(mut dump: Dump, reference: &Self, shapes: &Shapes) -> Result<Self> {
         dump.split_deepstack(reference.dump.tensor(Site::Deepstack(0)).map(Tensor::len))?;
-        capture::rename_last_hidden_state(&mut dump, reference);
+        capture::hidden_states::rename_last_of_port(&mut dump, reference);
         let mut aligned = Self::empty(dump, reference.rows);
         aligned.mistakes = capture::in_storage(&aligned.dump, reference);
         if let Some(ids) = aligned.usable(Site::Ids.into()).map(Tensor::to_i64) {
@@ -142,6 +145,11 @@ impl Aligned {
 
     fn held_rows(&mut self, tap: Tap, tensor: &Tensor, width: usize, expected: Option<&View>) -> Result<Range<usize>> {
         let stored = tensor.len() / width;
+        ensure!(
+            stored <= MOST_ROWS,
+            "{}: has {stored} rows of {width}, past the limit of {MOST_ROWS}",
+            tensor.origin()
+        );
         let rows = match tap.site.is_per_token() {
             true => self.own_rows(tap),
             // Fewer rows mean another picture size, which is a finding.

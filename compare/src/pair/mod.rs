@@ -11,6 +11,7 @@ use anyhow::{Result, bail, ensure};
 use layerbisect_dump::{Dump, Manifest, NameMap, Site, Tap, Tensor};
 use ndarray::Array2;
 
+use crate::capture::hidden_states;
 use crate::{Options, RowLayout};
 pub(crate) use align::Aligned;
 use shapes::Shapes;
@@ -38,6 +39,9 @@ pub(crate) struct View {
 }
 
 impl View {
+    /// A tensor of unknown width is one row, of any length, so rows are copied in pieces of this many values.
+    pub const PIECE: usize = 1 << 18;
+
     fn elements(&self, row: usize) -> Range<usize> {
         let start = (row - self.rows.start) * self.width;
         start..start + self.width
@@ -49,6 +53,11 @@ impl View {
 
     pub fn row(&self, row: usize) -> Vec<f32> {
         self.tensor.to_f32(self.elements(row))
+    }
+
+    pub fn piece(&self, row: usize, first_column: usize) -> Vec<f32> {
+        let Range { start, end } = self.elements(row);
+        self.tensor.to_f32(start + first_column..end.min(start + first_column + Self::PIECE))
     }
 }
 
@@ -66,7 +75,8 @@ impl Pair {
     /// Fails if a dump is unreadable, a tap has a size that nothing explains, or the models differ.
     pub fn open(reference: impl AsRef<Path>, ours: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let map = NameMap::from_arguments(&options.map)?;
-        let (reference, ours) = (open(reference.as_ref(), &map.sparing_taps())?, open(ours.as_ref(), &map)?);
+        let (mut reference, ours) = (open(reference.as_ref(), &map.sparing_taps())?, open(ours.as_ref(), &map)?);
+        hidden_states::rename_last_of_reference(&mut reference, &ours);
         let shapes = Shapes::infer(&reference, &ours);
         let reference = Aligned::reference(reference, &shapes)?;
         let against_reference = |dump: Dump| {
@@ -115,6 +125,11 @@ impl Pair {
     pub(crate) fn tokens(&self) -> BTreeMap<i64, String> {
         let manifests = [&self.ours, &self.reference].into_iter().filter_map(Aligned::manifest);
         manifests.flat_map(|manifest| manifest.tokens.clone()).collect()
+    }
+
+    /// Every dump that was opened.
+    pub(crate) fn sides(&self) -> impl Iterator<Item = &Aligned> {
+        [&self.reference, &self.ours].into_iter().chain(&self.healthy)
     }
 
     fn side(&self, side: Side) -> &Aligned {

@@ -12,7 +12,8 @@ pub(crate) fn verdict(report: &Report) -> (&'static str, String) {
         (Verdict::Match, _) => ("Match", format!(": {taps}, all equal within f32 rounding.")),
         (Verdict::Noise, _) => {
             let by_dump =
-                report.taps.iter().any(|tap| tap.noise.is_some_and(|floor| floor.source == FloorSource::HealthyDump));
+                report.taps.iter().any(|tap| tap.noise.is_some_and(|floor| floor.source == FloorSource::HealthyDump))
+                    || report.argmax.as_ref().is_some_and(|argmax| argmax.floor_is_from_dump);
             let cause =
                 if by_dump { "the healthy dump".to_owned() } else { format!("rounding at {}", report.precision) };
             ("Noise", format!(": {taps}, none further off than {cause} explains."))
@@ -89,8 +90,11 @@ pub(crate) fn stage(report: &Report, stage: Stage) -> Option<(Status, String)> {
 pub(crate) fn agreement(report: &Report, argmax: &Agreement) -> String {
     let mut sentence = format!("{} of {} agree", text::share(argmax.agreement), count(argmax.rows, "row"));
     if argmax.agreement < 1.0 {
-        sentence
-            .extend(argmax.floor.map(|floor| format!(" (healthy at {}: {})", report.precision, text::share(floor))));
+        let healthy = match argmax.floor_is_from_dump {
+            true => "the healthy dump".to_owned(),
+            false => format!("healthy at {}", report.precision),
+        };
+        sentence.extend(argmax.floor.map(|floor| format!(" ({healthy}: {})", text::share(floor))));
         sentence.extend(argmax.clear_flips.map(|flips| match flips {
             0 => "; every flip is a near-tie".to_owned(),
             _ => format!("; {} against a clear margin", count(flips, "flip")),

@@ -1,7 +1,8 @@
 //! Feeds bytes to one parser and compares whatever it reads. The seeded tests and the fuzzer share it.
 
 use std::fs;
-use std::io::{Cursor, Write};
+use std::io::{self, Cursor, Write};
+use std::path::Path;
 
 use layerbisect_compare::{Options, Pair, compare};
 use tempfile::TempDir;
@@ -30,6 +31,7 @@ impl Bench {
             "npz" => fs::write(fed.join("all.npz"), bytes),
             "safetensors" => fs::write(fed.join("all.safetensors"), bytes),
             "pickle" => fs::write(fed.join("all.pt"), torch_archive(bytes)),
+            "bare" => write_bare(&fed, bytes),
             "log" => fs::write(fed.join("run.log"), bytes),
             "manifest" | "map" => {
                 self.write_taps(parser);
@@ -40,7 +42,7 @@ impl Bench {
             _ => panic!("no parser is called {parser}"),
         }
         .unwrap();
-        let verdicts = [(&healthy, &fed), (&fed, &healthy)].map(|(reference, ours)| {
+        let verdicts = [(&healthy, &fed), (&fed, &healthy), (&fed, &fed)].map(|(reference, ours)| {
             let report = Pair::open(reference, ours, &options).and_then(|pair| compare(&pair, &options));
             report.map(|report| serde_json::to_string(&report).unwrap()).is_ok()
         });
@@ -66,6 +68,26 @@ impl Bench {
 
 fn floats(shift: f32) -> Vec<u8> {
     (0..ROWS * WIDTH).flat_map(|at| ((at as f32).sin() + shift).to_le_bytes()).collect()
+}
+
+/// Headerless files, whose sizes and layouts have to be worked out. Each line is a name, then a value for each byte.
+fn write_bare(dir: &Path, bytes: &[u8]) -> io::Result<()> {
+    fs::remove_dir_all(dir)?;
+    fs::create_dir(dir)?;
+    for line in bytes.split(|&byte| byte == b'\n') {
+        let mut parts = line.splitn(2, |&byte| byte == b' ');
+        let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).replace(['/', '\0'], "");
+        let values = parts.next().unwrap_or_default().iter().map(|&byte| i32::from(byte) - i32::from(b'0'));
+        let stored = |value: i32| match value {
+            _ if name.ends_with("i32") => value.to_le_bytes(),
+            0x80.. => f32::NAN.to_le_bytes(),
+            _ => (value as f32).to_le_bytes(),
+        };
+        if (3..100).contains(&name.len()) {
+            fs::write(dir.join(&name), values.flat_map(stored).collect::<Vec<_>>())?;
+        }
+    }
+    Ok(())
 }
 
 /// Wrapping the pickle here keeps the fuzzer's effort off the zip format.

@@ -47,8 +47,9 @@ fn damaged(seed: &[u8], damages: Vec<(Index, Damage)>) -> Vec<u8> {
 fn damaged_files_never_panic() {
     let bench = harness::Bench::new();
     let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/seeds");
-    for parser in ["npy", "npz", "safetensors", "pickle", "log", "manifest", "map"] {
-        for file in seeds.join(parser).read_dir().unwrap() {
+    for folder in seeds.read_dir().unwrap().map(Result::unwrap) {
+        let parser = &*folder.file_name().into_string().unwrap();
+        for file in folder.path().read_dir().unwrap() {
             let path = file.unwrap().path();
             let seed = fs::read(&path).unwrap();
             assert!(bench.feed(parser, &seed), "{} is not read even undamaged", path.display());
