@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.numpy import save_file
-from support import MODELS, PHOTO, PORTRAIT, Dump, assert_match, reference, write_frames, write_json
+from support import MODELS, PHOTO, PORTRAIT, ROOT, Dump, assert_match, reference, write_frames, write_json
 
 
 @pytest.fixture
@@ -182,3 +182,10 @@ def test_a_suite_equals_its_cases_run_alone(tmp_path):
     for name, flags in {"picture": ["--image", PORTRAIT], "text": ["--prompt", "Two"]}.items():
         reference(*common, *flags, "--dump", tmp_path / name)
         assert_match(tmp_path / name, tmp_path / "all" / name)
+
+
+def test_inputs_from_a_dump_of_format_version_1(run):
+    kept = ROOT / "dump" / "tests" / "version-1"
+    dump = run("qwen3_vl", "--inputs-from", kept, "--decode", 2, taps="inputs")
+    for tap in ("ids", "positions", "pooled", "deepstack.0", "decode.ids"):
+        np.testing.assert_array_equal(dump[tap], Dump(kept)[tap])
