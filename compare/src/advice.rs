@@ -9,7 +9,7 @@ use crate::floors::Floors;
 use crate::measure::Measured;
 use crate::pair::Aligned;
 use crate::text::{self, tap_list};
-use crate::{FloorSource, Options, Pattern, PrecisionSource, Report, Status, Verdict, judge};
+use crate::{FloorSource, Options, Pair, Pattern, PrecisionSource, Report, Status, Verdict, judge};
 
 /// No 16-bit arithmetic gets a whole layer this close.
 const ONLY_F32: f64 = 1e-5;
@@ -35,13 +35,7 @@ pub(crate) fn advise(report: &mut Report, context: &Context) {
     }));
     let non_finite = report.taps.iter().find(|tap| tap.first_non_finite().is_some());
     notices.extend(non_finite.filter(|tap| Some(tap.tap) != report.tap).and_then(|tap| tap.detail.clone()));
-    if pair.ours.dump.excerpts().next().is_some() {
-        notices.push(
-            "A print-out shows 36 values of a tensor and its sum. That is weak evidence: it finds gross errors, and \
-             says almost nothing about the rows in between."
-                .to_owned(),
-        );
-    }
+    notices.extend(print_out_notices(report, pair));
     report.notices = notices;
     report.next = next(report, context);
 }
@@ -60,6 +54,20 @@ fn checkpoint_notice(report: &Report, context: &Context) -> Option<String> {
     let (reference, ours) = reference.zip(ours).filter(|(reference, ours)| reference != ours)?;
     (report.verdict == Verdict::Diverged)
         .then(|| format!("The reference ran {reference} and the port {ours}; check that these are one checkpoint."))
+}
+
+fn print_out_notices(report: &Report, pair: &Pair) -> Vec<String> {
+    let Some(printed) = pair.ours.dump.excerpts().map(|(_, excerpt)| excerpt.rows).max() else { return Vec::new() };
+    let weak = "A print-out shows 36 values of a tensor and its sum. That is weak evidence: it finds gross errors, and \
+                says almost nothing about the rows in between.";
+    let rows = pair.reference.rows;
+    let misfit = (printed != 1 && printed != rows && report.verdict != Verdict::Diverged).then(|| {
+        format!(
+            "The print-out has {printed} rows and the reference {rows}, so they can't be compared. Run the same prompt, \
+             in one micro-batch."
+        )
+    });
+    misfit.into_iter().chain([weak.to_owned()]).collect()
 }
 
 fn health_notice(floors: Floors) -> Option<String> {

@@ -18,7 +18,7 @@ pub(crate) fn error(value: f64) -> String {
 
 /// A share, which reads 100% only when it is whole.
 pub(crate) fn share(value: f64) -> String {
-    if value > 0.99 && value < 1.0 {
+    if value > 0.994 && value < 1.0 {
         format!("{:.1}%", (value * 1000.0).floor() / 10.0)
     } else {
         format!("{:.0}%", value * 100.0)

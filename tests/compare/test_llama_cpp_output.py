@@ -62,3 +62,10 @@ def test_saved_logits(text_ref, text_taps, ours):
         text_taps["logits"][row].tofile(ours / "llamacpp-model.q8_0.bin")
         report = verdict(text_ref, ours)
         assert (report["verdict"], [entry["tap"] for entry in report["taps"]]) == (expected, ["ids", "logits"])
+
+
+def test_a_print_out_of_one_micro_batch_says_why_it_is_not_compared(text_ref, text_taps, tmp_path):
+    (tmp_path / "debug.log").write_text(printed("l_out-0", text_taps["layer.0.out"][-16:]))
+    report = verdict(text_ref, tmp_path / "debug.log")
+    assert report["verdict"] == "inconclusive"
+    assert any("has 16 rows" in notice for notice in report["notices"])

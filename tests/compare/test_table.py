@@ -6,6 +6,7 @@ import os
 import pty
 import shutil
 import subprocess
+import termios
 
 import pytest
 from bare import broken_from, refusal, save
@@ -29,8 +30,9 @@ def test_the_verdict_comes_first_then_stages_taps_agreement_and_the_next_step(re
     assert lines[found[3]].endswith("<- first")
 
 
-def on_a_terminal(*arguments, **environment):
+def on_a_terminal(*arguments, columns=120, **environment):
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, columns))
     with subprocess.Popen([COMPARE, *arguments], stdout=terminal, env={"TERM": "xterm"} | environment):
         os.close(terminal)
         shown = b""
@@ -45,6 +47,14 @@ def test_colour_is_for_terminals_that_want_it(ref, broken):
     assert b"\x1b[" in on_a_terminal(ref, broken)
     assert on_a_terminal(ref, broken, NO_COLOR="1").startswith(b"Diverged")
     assert "\x1b" not in compare(ref, broken, expect=1).stdout
+
+
+def test_text_is_wrapped_to_the_terminal(ref, broken):
+    def longest(columns):
+        lines = on_a_terminal(ref, broken, columns=columns, NO_COLOR="1").decode().splitlines()
+        return max(len(line) for line in lines if "`probe" not in line)  # a command stays whole
+
+    assert longest(80) <= 80 < longest(200) <= 100
 
 
 def test_tokens_and_file_names_stay_text(ref, taps, ours, tmp_path):

@@ -74,8 +74,8 @@ impl Aligned {
         ];
         let path = self.dump.path().display();
         let listed = notes.into_iter().filter(|(taps, _)| !taps.is_empty());
-        let own = listed.map(|(taps, note)| format!("{note} {}", tap_list(taps.iter().copied())));
-        self.dump.notices().iter().cloned().chain(own).map(|note| format!("In {path}, {note}.")).collect()
+        let own = listed.map(|(taps, note)| format!("In {path}, {note} {}", tap_list(taps.iter().copied())));
+        self.dump.notices().iter().cloned().chain(own).map(|note| note + ".").collect()
     }
 
     fn empty(dump: Dump, rows: usize) -> Self {

@@ -3,13 +3,16 @@
 use anstyle::{AnsiColor, Style};
 use comfy_table::{CellAlignment, Table, presets};
 use layerbisect_dump::Stage;
+use terminal_size::{Width, terminal_size_of};
 
 use super::{printable, sentences};
 use crate::text::{self, some_of, tap_list};
 use crate::{Report, Status, TapReport, Verdict};
 
-const WIDTH: usize = 100;
+/// Text is wrapped to the terminal, within these widths. A pipe gets the wider.
+const WIDTHS: (usize, usize) = (60, 100);
 const LABEL_WIDTH: usize = 11;
+const STATUS_WIDTH: usize = 10;
 /// A longer run of taps with one status is shown by its ends and its worst.
 const LONGEST_RUN: usize = 8;
 
@@ -50,7 +53,8 @@ fn opening(report: &Report) -> String {
 fn stages(report: &Report) -> String {
     let line = |stage: Stage| match sentences::stage(report, stage) {
         Some((status, taps)) => {
-            format!("{stage:LABEL_WIDTH$}{} {taps}\n", paint(&format!("{status:9}"), colour(status)))
+            let status = paint(&format!("{status:STATUS_WIDTH$}"), colour(status));
+            format!("{stage:LABEL_WIDTH$}{status}{}", wrapped(&taps, LABEL_WIDTH + STATUS_WIDTH))
         }
         None => format!("{stage:LABEL_WIDTH$}{}\n", paint("unchecked", Style::new().dimmed())),
     };
@@ -119,6 +123,7 @@ fn bar(ratio: f64) -> String {
     const BLOCKS: usize = 12;
     let blocks = ((ratio.log2() + 3.0).round().max(0.0) as usize).min(BLOCKS);
     let number = match ratio {
+        ..0.05 => "<0.1".to_owned(),
         ..9.95 => format!("{ratio:.1}"),
         ..9999.5 => format!("{ratio:.0}"),
         _ => format!("{ratio:.0e}"),
@@ -143,10 +148,15 @@ fn closing(report: &Report) -> String {
     lines.filter(|(_, text)| !text.is_empty()).map(|(label, text)| labelled(label, &text)).collect()
 }
 
-/// A label, and beside it text that is wrapped between words.
 fn labelled(label: &str, text: &str) -> String {
-    let mut out = paint(&format!("{label:LABEL_WIDTH$}"), Style::new().bold());
-    let (mut column, mut in_command) = (LABEL_WIDTH, false);
+    paint(&format!("{label:LABEL_WIDTH$}"), Style::new().bold()) + &wrapped(text, LABEL_WIDTH)
+}
+
+/// Lines that are broken between words and start at the column `indent`, where the cursor already is.
+fn wrapped(text: &str, indent: usize) -> String {
+    let terminal = terminal_size_of(std::io::stdout());
+    let width = terminal.map_or(WIDTHS.1, |(Width(columns), _)| usize::from(columns).clamp(WIDTHS.0, WIDTHS.1));
+    let (mut out, mut column, mut in_command) = (String::new(), indent, false);
     let text = printable(text);
     // A command in backticks stays on one line, so that it can be copied.
     let words = text.split(|c| {
@@ -155,10 +165,10 @@ fn labelled(label: &str, text: &str) -> String {
     });
     for word in words {
         let length = word.chars().count();
-        if column > LABEL_WIDTH {
-            let fits = column + 1 + length <= WIDTH;
-            out += &if fits { " ".to_owned() } else { format!("\n{:LABEL_WIDTH$}", "") };
-            column = if fits { column + 1 } else { LABEL_WIDTH };
+        if column > indent {
+            let fits = column + 1 + length <= width;
+            out += &if fits { " ".to_owned() } else { format!("\n{:indent$}", "") };
+            column = if fits { column + 1 } else { indent };
         }
         out += word;
         column += length;

@@ -78,7 +78,7 @@ def _read_bare(file: Path, suffix: str, tap: str) -> np.ndarray:
 
 def _read_archive(file: Path, suffix: str, own_tap: str | None) -> Iterator[tuple[str, np.ndarray]]:
     """An archive holds taps under their names, or a single tensor under the file's own name."""
-    archive = np.load(file) if suffix == "npz" else _torch_archive(file, suffix)
+    archive: Any = np.load(file) if suffix == "npz" else _torch_archive(file, suffix)
     for name in archive:
         tap = own_tap if own_tap and len(archive) == 1 else _tap(str(name))
         if tap and suffix == "npz":
