@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-TYPES = {".f32": "<f4", ".i32": "<i4"}
+TYPES = {".f32": "<f4", ".i32": "<i4", ".i64": "<i8"}
 
 
 class Dump:
