@@ -20,11 +20,19 @@ def tower_layers(model: Any) -> list[Any]:
     return _largest([stack for path, stack in _stacks(model) if _VISION.search(path)])
 
 
+def tower_of(model: Any, layer: Any) -> Any:
+    """The outermost module of the vision part around a tower's layer, which is given the pixels; or None."""
+    around = (
+        module for path, module in model.named_modules() if _VISION.search(path) and not hasattr(module, "__len__")
+    )
+    return next((module for module in around if any(inner is layer for inner in list(module.modules())[1:])), None)
+
+
 def blocks(layer: Any) -> dict[str, Any]:
     """The modules whose outputs a layer adds to its residual, under `attn` and `mlp`, as far as they can be found."""
-    found = {"attn": _first_child(layer, _ATTENTION_NAMES), "mlp": _first_child(layer, _MLP_NAMES)}
+    found = {"attn": first_child(layer, _ATTENTION_NAMES), "mlp": first_child(layer, _MLP_NAMES)}
     if hasattr(layer, "post_feedforward_layernorm"):  # Gemma and OLMo normalise each block's output before the add
-        found = {"attn": _first_child(layer, ("post_attention_layernorm",)), "mlp": layer.post_feedforward_layernorm}
+        found = {"attn": first_child(layer, ("post_attention_layernorm",)), "mlp": layer.post_feedforward_layernorm}
     return {part: module for part, module in found.items() if module is not None}
 
 
@@ -40,6 +48,6 @@ def _largest(stacks: list[Any]) -> list[Any]:
     return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()), default=[]))
 
 
-def _first_child(module: Any, names: tuple[str, ...]) -> Any:
+def first_child(module: Any, names: tuple[str, ...]) -> Any:
     children = dict(module.named_children())
     return next((children[name] for name in names if name in children), None)

@@ -26,6 +26,11 @@ def is_tap(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
 
+def is_per_token(tap: str) -> bool:
+    """Whether the tap has a row for each token, as all do from `ids` on that are not the tower's."""
+    return not tap.startswith(("pixels", "vision.", "pooled", "deepstack."))
+
+
 def is_top_k(name: str) -> bool:
     """Whether `name` is one of the side files that hold each row's best tokens."""
     return site(name) in ("topk.ids", "topk.logits")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -35,6 +36,7 @@ class Writer:
         self._shapes: dict[str, list[int]] = {}
         self._suffixes: dict[str, str] = {}
         self._planes: dict[str, list[np.ndarray]] = {}
+        self._before_closing: list[Callable[[], None]] = []  # for those who hold rows back
         self._closed = False
         self._folder = Folder(Path(folder))
 
@@ -63,8 +65,9 @@ class Writer:
         """Writes the manifest and marks the dump as finished."""
         if self._closed:
             return
-        self._closed = True
         try:
+            for flush in self._before_closing:
+                flush()
             for tap, parts in self._planes.items():
                 self._write(tap, np.concatenate(parts, axis=1), "i32")
             manifest = {"format": FORMAT, "version": FORMAT_VERSION} | self.manifest | {"shapes": self._shapes}
@@ -72,6 +75,7 @@ class Writer:
             self._folder.write(MANIFEST, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
             self._folder.finish()
         finally:
+            self._closed = True
             self._folder.release()
 
     def __enter__(self) -> Self:

@@ -1,0 +1,60 @@
+"""Joins an engine's calls into taps: the chunks of the prompt, then decode steps."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from ._taps import is_per_token
+from ._writer import Writer
+
+# Engines often work these out for the last row of a call only.
+_HEAD = ("final_norm", "logits", "argmax")
+
+
+class Calls:
+    """Counts each tap's rows. Those past `prompt_rows` go to its `decode.` twin."""
+
+    def __init__(self, dump: Writer, prompt_rows: int | None) -> None:
+        self.dump, self.prompt_rows = dump, prompt_rows
+        self.fed = 0  # the rows that the model has been fed
+        self.is_empty = True
+        self._counts: Counter[str] = Counter()
+        self._last_rows: dict[str, Any] = {}
+        dump._before_closing.append(self._write_last_rows)
+
+    def add(self, tap: str, values: Any) -> None:
+        """`values` is a torch tensor or a NumPy array that the engine may overwrite once this returns."""
+        self.is_empty = False
+        if not is_per_token(tap):
+            self.dump.append(tap, values)
+            return
+        rows = _as_rows(tap, values)
+        start = self._counts[tap]
+        is_last_only = tap in _HEAD and len(rows) == 1 and (start + 1 < self.fed or tap in self._last_rows)
+        self._counts[tap] = self.fed if is_last_only else start + len(rows)
+        self.fed = max(self.fed, self._counts[tap])
+        in_prompt = len(rows) if self.prompt_rows is None else max(0, self.prompt_rows - self._counts[tap] + len(rows))
+        if is_last_only and in_prompt:  # only the last chunk's counts, and which that is shows later
+            self._last_rows[tap] = rows.clone() if hasattr(rows, "clone") else rows.copy()
+            return
+        for name, part in ((tap, rows[:in_prompt]), (f"decode.{tap}", rows[in_prompt:])):
+            if len(part):
+                self.dump.append(name, part.T if tap == "positions" else part)
+
+    def _write_last_rows(self) -> None:
+        while self._last_rows:
+            self.dump.append(*self._last_rows.popitem())
+
+
+def check_prompt_rows(prompt_rows: int | None) -> None:
+    if prompt_rows is not None and prompt_rows < 1:
+        raise ValueError(f"prompt_rows is {prompt_rows}; it must be the number of tokens in the prompt")
+
+
+def _as_rows(tap: str, values: Any) -> Any:
+    if tap == "positions":
+        return values.reshape(-1, values.shape[-1]).T
+    leading = tuple(values.shape) if tap in ("ids", "argmax") else tuple(values.shape[:-1])
+    if math.prod(leading) != max(leading, default=1):
+        raise ValueError(f"{tap} has shape {list(values.shape)}, which is a batch; capture one request at a time")
+    return values.reshape(math.prod(leading), *values.shape[len(leading) :])
