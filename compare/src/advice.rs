@@ -110,12 +110,10 @@ fn next(report: &Report, context: &Context) -> String {
     match (report.verdict, report.tap, context.mistakes.first()) {
         (Verdict::Diverged, Some(tap), _) => {
             let explain = format!("`probe --explain {reference} {ours}{}` names the cause.", flags(context.options));
-            let parts = [
-                quantisation_hint(report, context),
-                Some(suspects(report, tap)),
-                narrowing(report, tap),
-                Some(explain),
-            ];
+            let hint = quantisation_hint(report, context);
+            let check =
+                format!("{} {}.", if hint.is_some() { "If not, check" } else { "Check" }, suspects(report, tap));
+            let parts = [hint, Some(check), narrowing(report, tap), Some(explain)];
             parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
         }
         (_, _, Some(mistake)) => mistake.fix.clone(),
@@ -179,14 +177,14 @@ fn quantisation_hint(report: &Report, context: &Context) -> Option<String> {
     };
     let precision = [Precision::Q8, Precision::Q4].into_iter().find(fits)?;
     Some(format!(
-        "This error looks like quantisation: if the port's weights are quantised, pass --precision {precision}. If not:"
+        "This error looks like quantisation: if the port's weights are quantised, pass --precision {precision}."
     ))
 }
 
 /// Where such an error usually comes from.
-fn suspects(report: &Report, tap: Tap) -> String {
+fn suspects(report: &Report, tap: Tap) -> &'static str {
     let is_non_finite = report.tap_report(tap).is_some_and(|tap| tap.first_non_finite().is_some());
-    let suspects = match (tap.site, report.pattern) {
+    match (tap.site, report.pattern) {
         _ if is_non_finite => "for an overflow of half precision, a row that is masked whole, or memory never written",
         (Site::Ids, _) if tap.decode => "that the port decodes greedily, and its cache",
         (Site::Ids, _) => "the chat template, the start token and how pictures are expanded",
@@ -214,8 +212,7 @@ fn suspects(report: &Report, tap: Tap) -> String {
             "what spares row 0: rope, the q/k norm, the score scale, the mask"
         }
         _ => "that layer's weights, norms and activation",
-    };
-    format!("Check {suspects}.")
+    }
 }
 
 /// The taps that would say more closely where the error starts.

@@ -105,6 +105,15 @@ def test_patterns_around_a_picture(judge, taps, image_rows):
     assert place(after) == ("diverged", "layer.0.out", image_rows[-1] + 1, "after-image")
 
 
+def test_the_finding_speaks_of_the_rows_that_failed(judge, taps, image_rows):
+    rows = np.arange(len(taps["ids"]))
+    for words, size in [
+        ("The median text row is off by 30%", 0.3 * ~np.isin(rows, image_rows)),
+        (f"In 1 of {len(image_rows)} image rows", 0.9 * (rows == image_rows[3])),
+    ]:
+        assert tap_entry(judge(broken_from(taps, "embed", size)), "embed")["detail"].startswith(words)
+
+
 def test_image_rows_are_found_without_a_manifest(tmp_path, taps, image_rows):
     port = broken_from(taps, "layer.0.out", 0.5 * np.isin(np.arange(len(taps["ids"])), image_rows))
     assert verdict(save(tmp_path / "ref", taps), save(tmp_path / "ours", port))["pattern"] == "image-rows"
@@ -115,7 +124,9 @@ def test_other_ids_are_shown_as_text(judge, ref, taps):
     report = judge({"ids": ids, "layer.0.out": np.insert(taps["layer.0.out"], 1, 1, axis=0)})
     assert (report["stage"], report["tap"], report["layer"], report["first_row"]) == ("inputs", "ids", None, 1)
     start = Dump(ref).manifest["tokens"][str(ids[0])]
-    assert f'"{start}" >> "{start}"' in tap_entry(report, "ids")["detail"]
+    _, after, expected, found = tap_entry(report, "ids")["detail"].splitlines()
+    assert (after, found.split()[1]) == (f'after:     "{start}"', f'"{start}"')
+    assert expected.split()[1:3] == found.split()[2:4]
     assert "layer.0.out" in report["unchecked"]
 
 

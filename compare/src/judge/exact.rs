@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use layerbisect_dump::{Site, Tap};
 
-use crate::text::{count, row_word};
+use crate::text::{count, row_word, token};
 use crate::{Pair, Pattern, Status, TapReport};
 
 /// Runs of equal tokens shown before and after the first difference.
-const CONTEXT: (usize, usize) = (4, 6);
+const CONTEXT: usize = 5;
 
 pub(super) fn ids(pair: &Pair) -> Option<TapReport> {
     let tap = Site::Ids.into();
@@ -21,9 +21,14 @@ pub(super) fn ids(pair: &Pair) -> Option<TapReport> {
         true => format!("Both have {}", count(ours.len(), "id")),
         false => format!("The port has {} and the reference {}", count(ours.len(), "id"), reference.len()),
     };
-    let (expected, found) = (excerpt(&reference, first, &tokens), excerpt(&ours, first, &tokens));
-    let detail =
-        format!("{lengths}; they first differ at row {first} (marked >>).\nreference: {expected}\nport:      {found}");
+    let runs_before: Vec<_> = reference[..first].chunk_by(i64::eq).collect();
+    let before =
+        as_text(runs_before[runs_before.len().saturating_sub(CONTEXT)..].iter().copied(), &tokens, "(the start)");
+    let [expected, found] =
+        [&reference, &ours].map(|ids| as_text(ids[first..].chunk_by(i64::eq).take(CONTEXT), &tokens, "(the end)"));
+    let detail = format!(
+        "{lengths}; they first differ at row {first}.\nafter:     {before}\nreference: {expected}\nport:      {found}"
+    );
     let onset = match ours.len() == reference.len() {
         true => pair.layout().classify(tap, &report.errors, 0.1),
         false => Some((first, Pattern::FromRow)),
@@ -31,18 +36,13 @@ pub(super) fn ids(pair: &Pair) -> Option<TapReport> {
     Some(TapReport { onset, ..report.found(Status::Diverged, detail) })
 }
 
-/// The tokens around `row`, with a run of one token written once.
-fn excerpt(ids: &[i64], row: usize, tokens: &BTreeMap<i64, String>) -> String {
-    let show = |run: &[i64]| {
-        let token = crate::text::token(run[0], tokens);
-        if run.len() > 1 { format!("{token}x{}", run.len()) } else { token }
-    };
-    let (before, after) = ids.split_at(row);
-    let mut words: Vec<String> = before.chunk_by(i64::eq).rev().take(CONTEXT.0).map(show).collect();
-    words.reverse();
-    words.push(if after.is_empty() { ">> (the end)" } else { ">>" }.to_owned());
-    words.extend(after.chunk_by(i64::eq).take(CONTEXT.1).map(show));
-    words.join(" ")
+/// Runs of one token, each written once.
+fn as_text<'a>(runs: impl Iterator<Item = &'a [i64]>, tokens: &BTreeMap<i64, String>, if_none: &str) -> String {
+    let words = runs.map(|run| match run.len() {
+        1 => token(run[0], tokens),
+        times => format!("{}x{times}", token(run[0], tokens)),
+    });
+    words.reduce(|line, word| format!("{line} {word}")).unwrap_or_else(|| if_none.to_owned())
 }
 
 pub(super) fn positions(pair: &Pair, tap: Tap, end: usize) -> Option<TapReport> {
@@ -59,11 +59,10 @@ pub(super) fn positions(pair: &Pair, tap: Tap, end: usize) -> Option<TapReport> 
         (0..3).filter(|&plane| expected[plane] != found[plane]).map(|plane| ["t", "h", "w"][plane]).collect();
     let (word, wrong) = (row_word(tap), report.errors.iter().filter(|&&error| error > 0.0).count());
     let detail = format!(
-        "At {word} {first} the port has (t, h, w) = {found:?} and the reference {expected:?}: {} {} wrong. In all, {} of {} differ.",
+        "At {word} {first} the port has (t, h, w) = {found:?} and the reference {expected:?}: {} {} wrong. In all, {wrong} of {} differ.",
         planes.join(", "),
         if planes.len() == 1 { "plane is" } else { "planes are" },
-        count(wrong, word),
-        rows.len()
+        count(rows.len(), word)
     );
     let restarts =
         first > 1 && found == [0, 0, 0] && rows.clone().skip(first + 1).take(1).all(|row| at(row)[1] != found);

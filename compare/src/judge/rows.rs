@@ -4,7 +4,7 @@
 //! compared rank by rank: the typical row with the floor's median, the worst sixth with its 90th percentile, and the
 //! worst few rows with its maximum. The fewer rows a statistic rests on, the more room it gets.
 
-use layerbisect_dump::{Precision, Spread, Tap};
+use layerbisect_dump::{Spread, Tap};
 
 use crate::floors::Floors;
 use crate::metrics::{quantile, sorted};
@@ -36,17 +36,26 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
         RowKind::AfterImage if floor.after_image == floor.text => RowKind::Text,
         kind => kind,
     };
-    let tests: Vec<Test> = [RowKind::Text, RowKind::Image, RowKind::AfterImage]
-        .into_iter()
-        .flat_map(|kind| {
-            tests(&sorted(present().filter(|&row| group(row) == kind).map(|row| errors[row])), floor.of(kind))
-        })
+    let groups = [RowKind::Text, RowKind::Image, RowKind::AfterImage]
+        .map(|kind| (kind, sorted(present().filter(|&row| group(row) == kind).map(|row| errors[row]))));
+    let tests: Vec<_> = groups
+        .iter()
+        .flat_map(|group| tests(&group.1, floor.of(group.0)).into_iter().map(move |test| (test, group)))
         .collect();
-    report.excess = tests.iter().map(|test| test.seen / test.expected).fold(0.0, f64::max);
-    match tests.iter().filter(|test| test.seen > test.limit).max_by_key(|test| test.rows) {
-        Some(failed) => {
-            let detail = describe(*failed, &report, floors.precision_at(tap), floor.source);
-            report.found(Status::Diverged, detail)
+    report.excess = tests.iter().map(|(test, _)| test.seen / test.expected).fold(0.0, f64::max);
+    match tests.iter().filter(|(test, _)| test.seen > test.limit).max_by_key(|(test, _)| test.rows) {
+        Some(&(failed, (kind, sorted))) => {
+            let noun = match kind {
+                _ if sorted.len() == present().count() => row_word(tap),
+                RowKind::Text => "text row",
+                RowKind::Image => "image row",
+                RowKind::AfterImage => "later text row",
+            };
+            let by = match floor.source {
+                FloorSource::HealthyDump => "the healthy dump".to_owned(),
+                _ => format!("{} rounding", floors.precision_at(tap)),
+            };
+            report.found(Status::Diverged, describe(failed, sorted, floor.of(*kind), noun, &by))
         }
         None if report.max > F32_ROUNDING => TapReport { status: Status::Noise, ..report },
         None => report,
@@ -100,21 +109,17 @@ fn tests(sorted: &[f32], floor: Spread) -> Vec<Test> {
     by_share.chain(worst.map(|rows| test(sorted[n - rows].into(), floor.max, rows, rows))).collect()
 }
 
-fn describe(failed: Test, report: &TapReport, precision: Precision, source: FloorSource) -> String {
-    let by = match source {
-        FloorSource::HealthyDump => "the healthy dump".to_owned(),
-        _ => format!("{precision} rounding"),
-    };
-    if 2 * failed.rows >= report.rows && report.rows > 1 {
-        let (median, floor) = (text::error(report.median), text::error(report.floor));
-        return format!("The median {} is off by {median}, where {by} gives {floor}.", row_word(report.tap));
+/// `sorted` are the errors of the rows that were tested, `noun` names one of them, and `by` is what set the floor.
+fn describe(failed: Test, sorted: &[f32], floor: Spread, noun: &str, by: &str) -> String {
+    let wrong = sorted.iter().filter(|&&error| f64::from(error) > failed.limit).count();
+    let [median, max, floor, limit] =
+        [quantile(sorted, 0.5), quantile(sorted, 1.0), floor.median, failed.limit].map(text::error);
+    match sorted.len() {
+        1 => format!("The one {noun} is off by {max}, where {by} gives {floor}."),
+        rows if 2 * wrong > rows => format!("The median {noun} is off by {median}, where {by} gives {floor}."),
+        rows => format!(
+            "In {wrong} of {} the error is above the {limit} that {by} allows, and it reaches {max}.",
+            count(rows, noun)
+        ),
     }
-    let rows = report.errors.iter().filter(|&&error| f64::from(error) > failed.limit).count();
-    format!(
-        "In {} of {} the error is above the {} that {by} allows, and it reaches {}.",
-        count(rows, row_word(report.tap)),
-        report.rows,
-        text::error(failed.limit),
-        text::error(report.max)
-    )
 }

@@ -37,6 +37,9 @@ fn rows(report: &Report, tap: Tap) -> String {
     };
     let row = format!("{} {row}", row_word(tap));
     match pattern {
+        _ if report.tap_report(tap).is_some_and(|tap| tap.first_non_finite().is_some()) => {
+            format!(": NaN or Inf, first in {row}")
+        }
         Pattern::Uniform => format!(": uniformly, from {row} on"),
         Pattern::GrowsWithPosition => format!(": from {row}, growing with position"),
         Pattern::FromRow => format!(": from {row} on"),
@@ -80,9 +83,11 @@ pub(crate) fn stage(report: &Report, stage: Stage) -> Option<(Status, String)> {
     Some(match taps().find(|tap| tap.status == worst) {
         Some(first) if worst > Status::Noise => (worst, format!("from {}", first.tap)),
         _ => {
-            let decode = if taps().any(|tap| tap.tap.decode) { ", and in decoding" } else { "" };
-            let prompt = tap_list(taps().map(|tap| tap.tap).filter(|tap| !tap.decode));
-            (worst, if prompt.is_empty() { tap_list(taps().map(|tap| tap.tap)) } else { prompt + decode })
+            let (decode, prompt): (Vec<_>, Vec<_>) = taps().map(|tap| tap.tap).partition(|tap| tap.decode);
+            match decode.len() > 2 && !prompt.is_empty() {
+                true => (worst, format!("{} and {}", tap_list(prompt), count(decode.len(), "decode tap"))),
+                false => (worst, tap_list(prompt.into_iter().chain(decode))),
+            }
         }
     })
 }
@@ -113,9 +118,9 @@ pub(crate) fn agreement_along(argmax: &Agreement) -> Option<String> {
 
 pub(crate) fn parting(report: &Report, parting: Parting) -> String {
     let [reference, ours] = [parting.reference, parting.ours].map(|id| text::token(id, &report.tokens));
-    let margin = parting.margin.map(|margin| format!(", with a margin of {margin:.3}")).unwrap_or_default();
+    let margin = parting.margin.map(|margin| format!(" by a margin of {margin:.3}")).unwrap_or_default();
     format!(
-        "Tokens part ways at step {}: the port feeds {ours} and the reference {reference}{margin}. Later steps are not compared.",
+        "Tokens part ways at step {}: the port feeds {ours}, where the reference chose {reference}{margin}. Later steps are not compared.",
         parting.step
     )
 }
