@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Arg, ArgAction, Args, Parser, ValueEnum};
-use layerbisect_dump::{Precision, TapSet};
+use layerbisect_dump::{Manifest, Precision, TapSet};
 use tch::Device;
 
 pub use suite::read_cases;
@@ -93,19 +93,27 @@ pub struct ModelArgs {
     #[arg(long, value_name = "MODE", value_parser = ["16x", "4x"])]
     pub downsample: Option<String>,
 
+    /// Check an engine's GGUF, or safetensors of its dequantised weights, and run with them; can be repeated
+    #[arg(long, value_name = "FILE")]
+    pub weights: Vec<PathBuf>,
+
     /// Megabytes of weights to keep widened to f32; the rest are widened each time they are used
     #[arg(long, value_name = "MB", default_value_t = 2048)]
     weight_budget: u32,
 }
 
 impl ModelArgs {
-    /// The flags win over the defaults, which a reference's manifest may give.
-    pub fn load(&self, default_name: Option<&str>, default_downsample: Option<&str>) -> Result<Model> {
+    /// Where the flags are silent, it is the model that made the dump with this manifest.
+    pub fn load(&self, like: Option<&Manifest>) -> Result<Model> {
         crate::device::check(self.device)?;
+        let default_name = like.and_then(|manifest| manifest.model.as_deref());
+        let default_downsample = like.and_then(|manifest| manifest.request.downsample.as_deref());
+        let default_weights = like.and_then(|manifest| manifest.weights.as_ref()).filter(|_| self.weights.is_empty());
         let options = LoadOptions {
             device: self.device,
             weight_budget: (self.weight_budget as usize) << 20,
             downsample: self.downsample.as_deref().or(default_downsample).map(str::to_owned),
+            weights: default_weights.map_or_else(|| self.weights.clone(), |list| std::env::split_paths(list).collect()),
         };
         Model::load(&Checkpoint::open(self.name.as_deref().or(default_name))?, &options)
     }

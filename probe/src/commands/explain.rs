@@ -22,13 +22,15 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
         "{} does not say which model made it; {advice}",
         reference.display()
     );
-    let model = cli.model.load(named, manifest.and_then(|manifest| manifest.request.downsample.as_deref()));
+    let model = cli.model.load(manifest);
     let model = if cli.model.name.is_some() {
         model?
     } else {
         model.with_context(|| format!("cannot load REF's model; {advice}"))?
     };
 
+    let findings = model.engine_weights.iter().flat_map(|weights| &weights.findings);
+    report.notices.extend(findings.map(|finding| format!("In the engine's weights, {finding}.")));
     explain(&model, &pair, &mut report, cli.repro.as_deref())?;
     emit(&report, &cli.compare)
 }

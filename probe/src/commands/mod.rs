@@ -25,7 +25,7 @@ pub fn dispatch(cli: &Cli) -> Result<ExitCode> {
     match cli.list_faults {
         Some(ListFormat::Markdown) => print(&faults::as_markdown()),
         Some(ListFormat::Text) => {
-            let model = cli.model.name.as_ref().map(|_| cli.model.load(None, None)).transpose()?;
+            let model = cli.model.name.as_ref().map(|_| cli.model.load(None)).transpose()?;
             print(&faults::as_text(model.as_ref()))
         }
         None => run::run(cli),

@@ -64,7 +64,7 @@ impl<'a> Job<'a> {
         }
         let healthy = match models.entry(cli.model.downsample.clone()) {
             Entry::Occupied(loaded) => loaded.into_mut(),
-            Entry::Vacant(place) => place.insert(cli.model.load(None, None)?),
+            Entry::Vacant(place) => place.insert(cli.model.load(None)?),
         };
         let faults = Faults(args.fault.iter().map(|flag| flag.resolve(healthy, args.chunk)).collect::<Result<_>>()?);
         let mut model = faults.model(healthy);

@@ -12,6 +12,7 @@ mod text_spec;
 mod tower;
 mod vision;
 
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
@@ -24,7 +25,7 @@ pub use vision::{Turns, VideoInput, Vision};
 
 use crate::checkpoint::{Checkpoint, Config};
 use crate::inputs::{Template, Tokenizer, VideoProcessor};
-use crate::weights::Store;
+use crate::weights::{EngineWeights, Store};
 
 type LoadVision = fn(&Source) -> Result<Vision>;
 
@@ -54,6 +55,7 @@ pub struct Model {
     pub template: Rc<Template>,
     pub text: TextModel,
     pub vision: Option<Vision>,
+    pub engine_weights: Option<EngineWeights>,
 }
 
 pub struct LoadOptions {
@@ -61,6 +63,8 @@ pub struct LoadOptions {
     /// Bytes of widened weights that may be kept.
     pub weight_budget: usize,
     pub downsample: Option<String>,
+    /// An engine's own weight files, if any.
+    pub weights: Vec<PathBuf>,
 }
 
 /// What a family's loader reads from.
@@ -87,7 +91,9 @@ impl Model {
             options.downsample.is_none() || architecture.starts_with("minicpmv4_"),
             "--downsample is for MiniCPM-V 4.6 and 4.7, and this model is {architecture}"
         );
-        let store = Store::open(checkpoint, options.device, options.weight_budget)?;
+        let mut store = Store::open(checkpoint, options.device, options.weight_budget)?;
+        let adopt = || store.adopt(&options.weights, &config, is_outside_the_forward);
+        let engine_weights = (!options.weights.is_empty()).then(adopt).transpose()?;
         let text = TextModel::load(&config, &store)?;
         let tokenizer = Tokenizer::load(checkpoint)?;
         let source = Source {
@@ -108,6 +114,7 @@ impl Model {
             tokenizer: Rc::new(tokenizer),
             text,
             vision,
+            engine_weights,
         })
     }
 

@@ -23,6 +23,7 @@ pub fn describe(model: &Model, crops: &[Crop], mentioned: &BTreeSet<i64>) -> Man
         commit: option_env!("LAYERBISECT_COMMIT").map(str::to_owned),
         model: Some(model.name.clone()),
         architecture: Some(model.architecture.clone()),
+        weights: model.engine_weights.as_ref().map(|weights| weights.files.clone()),
         tokens: mentioned.iter().map(|&id| (id, model.tokenizer.decode(&[id]))).collect(),
         image_spans: crops.iter().map(span).collect(),
         ..Manifest::default()

@@ -15,9 +15,20 @@ pub struct Stored {
     pub dtype: Dtype,
     pub shape: Vec<i64>,
     bytes: &'static [u8],
+    /// What `--weights` puts in its place.
+    pub engines: Option<Tensor>,
 }
 
 impl Stored {
+    /// `bytes` must be as long as the type and the shape say.
+    pub fn new(dtype: Dtype, shape: Vec<i64>, bytes: &'static [u8]) -> Self {
+        Self { dtype, shape, bytes, engines: None }
+    }
+
+    pub fn without_engines(&self) -> Self {
+        Self::new(self.dtype, self.shape.clone(), self.bytes)
+    }
+
     /// The tensor in its stored type, without a copy where possible. `None` if that is not a plain float type.
     pub fn view(&self) -> Option<Tensor> {
         let kind = match self.dtype {
@@ -31,7 +42,7 @@ impl Stored {
             return Some(Tensor::from_data_size(self.bytes, &self.shape, kind));
         }
         let strides: Vec<i64> = (0..self.shape.len()).map(|axis| self.shape[axis + 1..].iter().product()).collect();
-        // SAFETY: safetensors checked the length against the shape, the bytes are aligned and live for ever,
+        // SAFETY: the file's parser checked the length against the shape, the bytes are aligned and live for ever,
         // and no layer writes to a weight.
         Some(unsafe { Tensor::from_blob(self.bytes.as_ptr(), &self.shape, &strides, kind, Device::Cpu) })
     }
@@ -41,7 +52,8 @@ pub fn read(checkpoint: &Checkpoint) -> Result<BTreeMap<String, Stored>> {
     let mut tensors = BTreeMap::new();
     for file in shards(checkpoint)? {
         let path = checkpoint.describe(&file);
-        for (name, stored) in parse(checkpoint.need(&file)?, &path)? {
+        let found = parse(checkpoint.need(&file)?).with_context(|| format!("{path} is damaged; get it again"))?;
+        for (name, stored) in found {
             ensure!(!tensors.contains_key(&name), "{path} holds tensor {name}, and so does another shard");
             tensors.insert(name, stored);
         }
@@ -49,11 +61,11 @@ pub fn read(checkpoint: &Checkpoint) -> Result<BTreeMap<String, Stored>> {
     Ok(tensors)
 }
 
-fn parse(bytes: &'static [u8], path: &str) -> Result<Vec<(String, Stored)>> {
-    let file = SafeTensors::deserialize(bytes).with_context(|| format!("{path} is damaged; get it again"))?;
+pub fn parse(bytes: &'static [u8]) -> Result<Vec<(String, Stored)>> {
+    let file = SafeTensors::deserialize(bytes)?;
     let stored = file.tensors().into_iter().map(|(name, view)| {
         let shape = view.shape().iter().map(|&size| size as i64).collect();
-        (name, Stored { dtype: view.dtype(), shape, bytes: view.data() })
+        (name, Stored::new(view.dtype(), shape, view.data()))
     });
     Ok(stored.collect())
 }

@@ -1,20 +1,23 @@
 //! The one place that weights come from. They stay mapped in their stored type; see [`Weight`] for widening.
 
+mod engine;
 mod files;
 mod weight;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
 use tch::Device;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Config};
+pub use engine::EngineWeights;
 use files::Stored;
 pub use files::{INDEX_FILE, SINGLE_FILE};
-use weight::Budget;
 pub use weight::Weight;
+use weight::{Budget, Origin};
 
 pub struct Store {
     origin: String,
@@ -39,6 +42,17 @@ impl Store {
             used: RefCell::default(),
             budget: Rc::new(Budget::new(device, budget)),
         })
+    }
+
+    /// Checks an engine's weight files against the tensors, and hands out the engine's values from then on.
+    pub fn adopt(
+        &mut self,
+        paths: &[PathBuf],
+        config: &Config,
+        is_ignored: impl Fn(&str) -> bool,
+    ) -> Result<EngineWeights> {
+        let names = self.tensors.keys().filter(|name| !is_ignored(name)).cloned().collect();
+        engine::adopt(&mut self.tensors, names, paths, config, self.budget.bytes_left())
     }
 
     pub fn root(&self) -> Scope<'_> {
@@ -90,6 +104,10 @@ impl Scope<'_> {
             bail!("{origin}: tensor {name} is stored as {:?}; use an unquantised checkpoint", stored.dtype);
         };
         self.store.used.borrow_mut().insert(name);
-        Ok(Weight::new(tensor, self.store.budget.clone()))
+        let budget = self.store.budget.clone();
+        Ok(match &stored.engines {
+            Some(values) => Weight::new(values.shallow_clone(), Origin::Engine, budget),
+            None => Weight::new(tensor, Origin::Checkpoint, budget),
+        })
     }
 }

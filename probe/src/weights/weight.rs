@@ -21,9 +21,20 @@ impl Budget {
         Self { device, bytes_left: Cell::new(bytes) }
     }
 
+    pub fn bytes_left(&self) -> usize {
+        self.bytes_left.get()
+    }
+
     fn take(&self, bytes: usize) -> bool {
         self.bytes_left.get().checked_sub(bytes).map(|left| self.bytes_left.set(left)).is_some()
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Checkpoint,
+    /// From `--weights`, and so quantised already.
+    Engine,
 }
 
 /// Clones share the stored tensor and its widened copy.
@@ -32,6 +43,7 @@ pub struct Weight(Rc<Shared>);
 
 struct Shared {
     stored: Box<dyn Fn() -> Tensor>,
+    origin: Origin,
     budget: Rc<Budget>,
     used_before: Cell<bool>,
     kept: RefCell<Option<(Rounding, Tensor)>>,
@@ -49,18 +61,18 @@ fn widened_bytes(tensor: &Tensor) -> usize {
 }
 
 impl Weight {
-    pub(super) fn new(stored: Tensor, budget: Rc<Budget>) -> Self {
-        Self::computed(Box::new(move || stored.shallow_clone()), budget)
+    pub(super) fn new(stored: Tensor, origin: Origin, budget: Rc<Budget>) -> Self {
+        Self::computed(Box::new(move || stored.shallow_clone()), origin, budget)
     }
 
-    fn computed(stored: Box<dyn Fn() -> Tensor>, budget: Rc<Budget>) -> Self {
-        Self(Rc::new(Shared { stored, budget, used_before: Cell::new(false), kept: RefCell::new(None) }))
+    fn computed(stored: Box<dyn Fn() -> Tensor>, origin: Origin, budget: Rc<Budget>) -> Self {
+        Self(Rc::new(Shared { stored, origin, budget, used_before: Cell::new(false), kept: RefCell::new(None) }))
     }
 
     /// Another weight, made from this one's stored tensor whenever it is widened.
     pub fn derive(&self, edit: impl Fn(Tensor) -> Tensor + 'static) -> Self {
         let source = self.clone();
-        Self::computed(Box::new(move || edit(source.stored())), self.0.budget.clone())
+        Self::computed(Box::new(move || edit(source.stored())), self.0.origin, self.0.budget.clone())
     }
 
     pub fn is(&self, other: &Weight) -> bool {
@@ -80,12 +92,12 @@ impl Weight {
     /// Some rows of a table.
     pub fn rows(&self, rows: &[i64], rounding: Rounding) -> Tensor {
         let stored = self.stored();
-        rounding.matrix(self.widen(&stored.index_select(0, &table(rows, &stored))))
+        self.rounded(&stored.index_select(0, &table(rows, &stored)), rounding)
     }
 
     /// `x` times this matrix transposed.
     pub fn multiply(&self, x: &Tensor, rounding: Rounding) -> Tensor {
-        let prepare = |stored: &Tensor| rounding.matrix(self.widen(stored));
+        let prepare = |stored: &Tensor| self.rounded(stored, rounding);
         if let Some(matrix) = self.kept(rounding, || prepare(&self.stored())) {
             return x.matmul(&matrix.tr());
         }
@@ -93,6 +105,13 @@ impl Weight {
         let blocks = stored.split((BLOCK_VALUES / stored.size()[1]).max(1), 0);
         let mut products: Vec<Tensor> = blocks.iter().map(|block| x.matmul(&prepare(block).tr())).collect();
         if products.len() == 1 { products.remove(0) } else { Tensor::cat(&products, -1) }
+    }
+
+    fn rounded(&self, rows: &Tensor, rounding: Rounding) -> Tensor {
+        match self.0.origin {
+            Origin::Checkpoint => rounding.matrix(self.widen(rows)),
+            Origin::Engine => rounding.small_weight(self.widen(rows)),
+        }
     }
 
     fn stored(&self) -> Tensor {

@@ -37,6 +37,8 @@ class Model:
         holders = [part for part in self.module.modules() if hasattr(part, "get_decoder")]
         self.decoder = [part for part in holders if any(inner is self.layers[0] for inner in part.modules())][-1]
         self.device = self.language.get_input_embeddings().weight.device
+        # Under --weights: the weights that are the engine's, each with how many of its inputs share an 8-bit scale.
+        self.input_blocks: dict[Tensor, int] = {}
         self.is_offloaded = any(weight.is_meta for weight in self.module.parameters())
         if self.device.type == "meta":
             self.device = torch.device("cpu")
@@ -52,11 +54,14 @@ class Model:
             for layer in self.layers:
                 rounding.convert_while_running(layer, stack)
             for linear in rounding.quantised_linears:
-                stack.enter_context(linear.register_forward_pre_hook(lambda _, args: (q8(args[0]), *args[1:])))
+                stack.enter_context(linear.register_forward_pre_hook(self._round_input))
             if precision != "f32":
                 stack.enter_context(ProductsInF32())
             stack.enter_context(torch.no_grad())
             yield
+
+    def _round_input(self, linear: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return q8(args[0], self.input_blocks.get(linear.weight, BLOCK)), *args[1:]
 
 
 class _Rounding:
@@ -74,6 +79,8 @@ class _Rounding:
         if self.quantise:  # the experts of a mixture are stacked into one tensor, outside any linear layer
             experts = [weight for name, weight in model.decoder.named_parameters() if ".experts." in name]
             self.quantised |= {weight for weight in experts if weight.ndim == 3 and weight.shape[-1] % BLOCK == 0}
+        if self.quantised & model.input_blocks.keys():  # the engine has quantised the text model already
+            self.quantised = set()
         self.quantised_linears = [part for part in matrices if isinstance(part, nn.Linear)]
 
     def convert(self, weights: list[Tensor], stack: ExitStack) -> None:

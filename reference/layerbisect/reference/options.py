@@ -16,6 +16,7 @@ from .errors import InputError
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
 FLOORS = ("f16", "bf16", "q8", "q4")
+_DEFAULT_FLOORS = ("bf16",)
 
 _EXAMPLES = """examples:
   reference --dump ref/
@@ -45,7 +46,8 @@ class Options:
     taps: TapSet = field(default_factory=TapSet)
     rows_argmax: bool = False
     decode: int = 0
-    floor: tuple[str, ...] = ("bf16",)
+    floor: tuple[str, ...] = _DEFAULT_FLOORS
+    weights: list[Path] = field(default_factory=list)
     device: str = "cpu"
     tower_mask: str = "auto"
     weight_budget: int | None = None
@@ -59,6 +61,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> Options:
     options = _parser().parse_args(arguments, Options())
+    if options.weights and options.floor is _DEFAULT_FLOORS:  # built-in floors would allow for other weights
+        options.floor = ("bf16", "q8", "q4")
     if options.suite is None:  # the cases of a suite bring flags of their own
         check(options)
     return options
@@ -131,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("how to run").add_argument
     add("--device", type=_device, help="cpu (default), cuda[:N], xpu[:N], mps, or auto to spread over all GPUs")
     add("--tower-mask", choices=["auto", "always", "never"], help="mask the padding in MiniCPM-V 2.5 to 4.5's tower")
+    add("--weights", metavar="FILE", type=Path, action="append", help="check and use an engine's GGUF; repeatable")
     add("--weight-budget", metavar="MB", type=_positive, help="widen a model larger than this a layer at a time")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the checkpoint")
 

@@ -23,9 +23,9 @@ _PRODUCTS = {
 }
 
 
-def q8(values: Tensor) -> Tensor:
+def q8(values: Tensor, block: int = BLOCK) -> Tensor:
     """A round trip through llama.cpp's Q8_0: each block has an f16 scale, and its largest value becomes ±127."""
-    blocks = values.float().unflatten(-1, (-1, BLOCK))
+    blocks = values.float().unflatten(-1, (-1, block))
     scale = blocks.abs().amax(-1, keepdim=True) / 127
     scaled = blocks * _inverse(scale)
     steps = scaled.abs().add_(0.5).floor_().copysign_(scaled)  # halves go away from zero
@@ -40,7 +40,7 @@ def q4(values: Tensor) -> Tensor:
     return _restored(steps, scale)
 
 
-QUANTISERS = {"q8": q8, "q4": q4}
+QUANTISERS: dict[str, Callable[[Tensor], Tensor]] = {"q8": q8, "q4": q4}
 
 
 def _restored(steps: Tensor, scale: Tensor) -> Tensor:

@@ -39,7 +39,12 @@ class Session:
 
     @cached_property
     def model(self) -> Model:
-        return Model(self.family, self.device_map, self.options.weight_budget)
+        model = Model(self.family, self.device_map, self.options.weight_budget)
+        if self.options.weights:
+            from .weights import adopt_weights
+
+            adopt_weights(model, self.options.weights)
+        return model
 
     def prepare(self, request: Request) -> Prompt:
         """Makes the model's inputs, and refuses those that it can't run."""
@@ -105,7 +110,10 @@ class Session:
     def _dump(self, request: Request, prompt: Prompt, folder: Path) -> list[Rows]:
         options = request.options
         needs_weights = (
-            options.rows_argmax or options.decode or not options.taps.only_from("ids", "positions", "pixels")
+            options.rows_argmax
+            or options.decode
+            or options.weights
+            or not options.taps.only_from("ids", "positions", "pixels")
         )
         # Whatever can fail on bad input comes before the writer, which removes the earlier dump.
         model = self.model if needs_weights else None
@@ -129,7 +137,12 @@ class Session:
             notice("part of the model is offloaded from the GPUs, so no floor is measured")
             return {}
         with blame(f"{self.checkpoint.name}: its forward failed at low precision", "--floor none skips that run"):
-            return {low: measure_floors(self.model, prompt, calls, record, low) for low in options.floor}
+            # With the engine's own weights, q8 and q4 both round only the activations, so one run serves both.
+            runs = {low: "q8" if low == "q4" and options.weights else low for low in options.floor}
+            floors = {
+                low: measure_floors(self.model, prompt, calls, record, low) for low in dict.fromkeys(runs.values())
+            }
+        return {low: floors[run] for low, run in runs.items()}
 
     def _describe(self, request: Request, prompt: Prompt, record: Record) -> dict[str, Any]:
         libraries = {name: version(name) for name in ("torch", "transformers", "torchvision", "pillow")}
@@ -142,7 +155,7 @@ class Session:
             "request": request.describe(record.keep_pictures(request.pictures + request.frames)),
             "chunk": 0,
             "device": self.options.device if self.device_map else "cpu",
-            "weights": None,
+            "weights": os.pathsep.join(str(path.resolve()) for path in self.options.weights) or None,
             "tokens": record.token_texts(self.family.tokenizer),
             "image_spans": prompt.image_spans(),
         }

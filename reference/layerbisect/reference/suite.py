@@ -10,7 +10,7 @@ from .errors import InputError, read_json
 from .options import Options, check, parse
 
 # A case may not change these: the model is loaded once, and the suite chooses the folders.
-_SHARED = ("model", "suite", "dump", "device", "weight_budget", "trust_remote_code")
+_SHARED = ("model", "suite", "dump", "device", "weights", "weight_budget", "trust_remote_code")
 _PATHS = ("video", "messages", "inputs_from")
 
 
