@@ -4,7 +4,7 @@ use anyhow::Result;
 use image::RgbImage;
 use tch::{Kind, Tensor};
 
-use super::{Layout, Picture, pillow};
+use super::{Layout, Picture, llama_cpp, pillow};
 use crate::checkpoint::Config;
 use crate::geometry::Size;
 use crate::tensors::{table, to_host};
@@ -27,19 +27,23 @@ pub const HALF_STATISTICS: Statistics = Statistics { mean: [0.5; 3], std: [0.5; 
 pub const CLIP_STATISTICS: Statistics =
     Statistics { mean: [0.481_454_66, 0.457_827_5, 0.408_210_73], std: [0.268_629_54, 0.261_302_6, 0.275_777_1] };
 
-/// The two round differently, both as they resize and as they normalise.
+/// Each rounds differently, both as it resizes and as it normalises.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Library {
+pub enum Library {
     Torchvision,
     Pillow,
+    /// It has filters of its own, and makes every crop straight from the picture.
+    LlamaCpp,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct PixelSpec {
-    library: Library,
+    pub library: Library,
     pub filter: Filter,
     /// Pillow's convention. Without it, as in OpenCV, a filter keeps its width when it shrinks a picture.
     pub antialias: bool,
+    /// Whether the picture keeps its proportions, between black bars. No processor here does that.
+    pub letterbox: bool,
     pub statistics: Statistics,
     /// The byte value that stands for 1.
     pub full_scale: f32,
@@ -66,16 +70,30 @@ impl PixelSpec {
         };
         let scale =
             if settings.or("do_rescale", true)? { settings.or("rescale_factor", 1.0 / 255.0)? } else { 1.0_f64 };
-        Self { library: Library::Torchvision, filter, antialias: true, statistics, full_scale: scale.recip() as f32 }
-            .checked(settings, "image_std")
+        Self {
+            library: Library::Torchvision,
+            filter,
+            antialias: true,
+            letterbox: false,
+            statistics,
+            full_scale: scale.recip() as f32,
+        }
+        .checked(settings, "image_std")
     }
 
     /// OpenBMB's own processor.
     pub fn read_for_pillow(settings: &Config) -> Result<Self> {
         let Statistics { mean, std } = HALF_STATISTICS;
         let statistics = Statistics { mean: settings.or("norm_mean", mean)?, std: settings.or("norm_std", std)? };
-        Self { library: Library::Pillow, filter: Filter::Bicubic, antialias: true, statistics, full_scale: 255.0 }
-            .checked(settings, "norm_std")
+        Self {
+            library: Library::Pillow,
+            filter: Filter::Bicubic,
+            antialias: true,
+            letterbox: false,
+            statistics,
+            full_scale: 255.0,
+        }
+        .checked(settings, "norm_std")
     }
 
     fn checked(self, settings: &Config, std_key: &str) -> Result<Self> {
@@ -86,13 +104,27 @@ impl PixelSpec {
 
     /// The picture's crops in the layout's order, each as 3 x height x width.
     pub fn crops(&self, picture: &Picture, layout: &Layout) -> Vec<Tensor> {
-        let source = layout.via.iter().fold(to_tensor(&picture.upright()), |bytes, &size| self.resize(&bytes, size));
-        let canvas = layout.slicing.map(|slicing| self.resize(&source, slicing.cell.times(slicing.grid)));
+        let original = to_tensor(&picture.upright());
+        let via = layout.via.iter().filter(|_| self.library != Library::LlamaCpp);
+        let source = via.fold(original.shallow_clone(), |bytes, &size| self.resize(&bytes, size));
+        let whole = |size, is_canvas: bool| {
+            let resize = |bytes: &Tensor, size| match self.library {
+                Library::LlamaCpp if is_canvas => llama_cpp::bicubic(bytes, size),
+                Library::LlamaCpp => llama_cpp::bilinear(bytes, size),
+                _ => self.resize(bytes, size),
+            };
+            // Beside slices, the overview is squeezed even then.
+            match self.letterbox && (is_canvas || layout.slicing.is_none()) {
+                true => centred(&resize(&original, fitted(&original, size)), size),
+                false => resize(&source, size),
+            }
+        };
+        let canvas = layout.slicing.map(|slicing| whole(slicing.cell.times(slicing.grid), true));
         let cut = |(cell, size): (Option<(i64, i64)>, Size)| match cell.zip(canvas.as_ref()) {
             Some(((row, column), canvas)) => {
                 canvas.narrow(1, row * size.height, size.height).narrow(2, column * size.width, size.width)
             }
-            None => self.resize(&source, size),
+            None => whole(size, false),
         };
         layout.crops().into_iter().map(|crop| self.normalise(&cut(crop))).collect()
     }
@@ -130,11 +162,24 @@ impl PixelSpec {
     fn normalise(&self, bytes: &Tensor) -> Tensor {
         let (values, scale) = match self.library {
             Library::Torchvision => (bytes.to_kind(Kind::Float), self.full_scale),
-            Library::Pillow => (bytes.to_kind(Kind::Float) / f64::from(self.full_scale), 1.0),
+            Library::Pillow | Library::LlamaCpp => (bytes.to_kind(Kind::Float) / f64::from(self.full_scale), 1.0),
         };
         let scaled = |channels: [f32; 3]| table(&channels.map(|value| value * scale), bytes).view([3, 1, 1]);
         (values - scaled(self.statistics.mean)) / scaled(self.statistics.std)
     }
+}
+
+/// The largest size within `frame` that has the proportions of `bytes`.
+fn fitted(bytes: &Tensor, frame: Size) -> Size {
+    let (height, width) = (bytes.size()[1] as f32, bytes.size()[2] as f32);
+    let scale = (frame.height as f32 / height).min(frame.width as f32 / width);
+    let edge = |length: f32, most: i64| ((length * scale).ceil() as i64).min(most);
+    Size::new(edge(height, frame.height), edge(width, frame.width))
+}
+
+fn centred(bytes: &Tensor, frame: Size) -> Tensor {
+    let (down, across) = (frame.height - bytes.size()[1], frame.width - bytes.size()[2]);
+    bytes.constant_pad_nd([across / 2, across - across / 2, down / 2, down - down / 2])
 }
 
 /// 3 x height x width.

@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use crate::faults::{Edit, Fault, Setting, Values, needs};
 use crate::geometry::Size;
-use crate::inputs::{CLIP_STATISTICS, Filter, Packing, Statistics};
+use crate::inputs::{CLIP_STATISTICS, Filter, Library, Packing, Statistics};
 use crate::tensors::table;
 
 pub const FAULTS: &[Fault] = &[
@@ -40,7 +40,7 @@ pub const FAULTS: &[Fault] = &[
         wrong: "resizes with another filter",
         fix: "Use the filter that the processor config's `resample` names, with antialiasing.",
         needs: needs::TOWER,
-        values: Values::Names(&["nearest", "bilinear", "bicubic", "lanczos"]),
+        values: Values::Names(&["nearest", "bilinear", "bicubic", "lanczos", "llama.cpp"]),
         forms: &["pillow", "opencv"],
         edit: Edit::PixelSpec(|spec, setting| {
             spec.antialias = setting.form == "pillow";
@@ -49,8 +49,20 @@ pub const FAULTS: &[Fault] = &[
                 "bilinear" => Filter::Bilinear,
                 "bicubic" => Filter::Bicubic,
                 _ => Filter::Lanczos,
+            };
+            if setting.name == "llama.cpp" {
+                spec.library = Library::LlamaCpp;
             }
         }),
+    },
+    Fault {
+        id: "resize-letterbox",
+        wrong: "keeps the picture's proportions and pads it with black",
+        fix: "Stretch the picture to the size that the processor chooses, without padding.",
+        needs: needs::TOWER,
+        values: Values::None,
+        forms: &[],
+        edit: Edit::PixelSpec(|spec, _| spec.letterbox = true),
     },
     Fault {
         id: "exif-ignored",
