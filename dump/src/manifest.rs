@@ -11,7 +11,7 @@ pub(crate) const MANIFEST_FILE: &str = "manifest.json";
 const FORMAT: &str = "layerbisect-dump";
 const VERSION: u64 = 1;
 /// Far above a real one: the texts of a whole 250,000-token vocabulary take 6 MB.
-const MAX_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -113,15 +113,16 @@ impl Manifest {
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
-        let json = parse_json(bytes)?;
-        match version_of(&json) {
+        match version_of(&parse_json(bytes)?) {
             Some(VERSION) => {}
             Some(newer) if newer > VERSION => {
                 return Err(format!("has format version {newer}, and this build reads {VERSION}; update layerbisect"));
             }
             _ => return Err(format!("is not a dump's manifest: that has \"version\": {VERSION}")),
         }
-        let manifest = Self::deserialize(json).map_err(|error| format!("is not a valid manifest: {error}"))?;
+        // From the text again, so that an error gives its line.
+        let manifest: Self = serde_json::from_str(&crate::text::decode(bytes))
+            .map_err(|error| format!("is not a valid manifest: {error}"))?;
         manifest.check_names()?;
         Ok(manifest)
     }

@@ -42,10 +42,6 @@ impl Dtype {
         }
     }
 
-    pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
-    }
-
     pub(crate) fn from_suffix(suffix: &str) -> Option<Self> {
         Self::from_name(suffix).filter(|dtype| Self::SUFFIXES.contains(dtype))
     }

@@ -123,6 +123,7 @@ MANIFESTS = {
     "update layerbisect": '{"format": "layerbisect-dump", "version": 2, "shapes": 7}',
     "not a dump's manifest": '{"name": "an app", "version": "1.0"}',
     "not a valid manifest": '{"version": 1, "shapes": {"ids": [-1]}}',
+    "at line 2": '{"version": 1,\n"chunk": "n/a"}',
     '"../ids"': '{"version": 1, "shapes": {"../ids": [1]}}',
     '"/photo.png"': '{"version": 1, "request": {"pictures": ["/photo.png"]}}',
     "not the shape": '{"version": 1, "shapes": {"embed": [4611686018427387904, 4611686018427387904]}}',
