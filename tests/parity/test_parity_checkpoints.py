@@ -10,6 +10,8 @@ from support.parity import assert_parity
 
 from fixtures.make.checkpoint import build
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1 + n / 8 for n in range(16)], "long_factor": [*range(2, 18)]}
+
 
 def test_sharded_by_transformers(tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODELS / "minicpmv4_6", dtype=torch.float32)
@@ -58,8 +60,10 @@ def test_missing_keys_take_the_class_defaults(tmp_path):
             "original_max_position_embeddings": 64,
         },
         {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192},
+        LONGROPE | {"original_max_position_embeddings": 8192},
+        LONGROPE | {"original_max_position_embeddings": 16},  # the prompt is longer, and takes the long factors
     ],
-    ids=lambda scaling: scaling["rope_type"],
+    ids=["linear", "llama3", "yarn", "longrope-short", "longrope-long"],
 )
 def test_rope_scaling(tmp_path, scaling):
     model = edited_checkpoint(

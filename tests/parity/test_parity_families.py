@@ -1,10 +1,12 @@
 """One table: for every family, probe matches reference on every tap."""
 
+import base64
+import json
 import random
 
 import pytest
 from PIL import Image
-from support import MODELS, PHOTO, PORTRAIT, Dump, assert_match, compare, probe, reference
+from support import MODELS, PHOTO, PORTRAIT, VIDEO_FAMILIES, Dump, assert_match, compare, probe, reference, write_frames
 from support.parity import CHUNKS, assert_parity, image_flags
 
 from fixtures.make.checkpoint import build, tiny_sizes
@@ -12,7 +14,8 @@ from fixtures.make.pictures import blobs
 from fixtures.make.sizes import published_preprocessing, random_sizes
 
 TEXT = ["llama", "qwen2", "qwen3", "qwen3_5_text"]
-VISION = ["idefics3", "minicpmv4_7", "minicpmv4_6", "qwen3_5", "qwen3_vl"]
+RESAMPLERS = ["minicpmv2_5", "minicpmv2_6", "minicpmv4_0", "minicpmv4_5", "minicpmo4_5"]
+VISION = ["idefics3", "minicpmv4_7", "minicpmv4_6", "qwen3_5", "qwen3_vl", *RESAMPLERS]
 EVERYTHING = ["--taps", "all", "--rows-argmax", "--decode", 8]
 
 # The flags, the families that they apply to, and the chunk sizes to run them at.
@@ -23,14 +26,47 @@ INPUTS = {
     "raw-overview": (["--raw", "--no-slices", "--image", PHOTO, "--solid", "9,200,77", "--size", "50x70"], VISION, [7]),
     "raw-text": (["--raw", "--prompt", "A"], TEXT, [0]),
     "4x": (["--downsample", "4x", "--image", PHOTO], ["minicpmv4_7", "minicpmv4_6"], [64]),
+    "video": (["--video", "frames", "--fps", 4, "--max-frames", 3], VIDEO_FAMILIES, [0, 7]),
+    "picture-and-gif": (["--image", PORTRAIT, "--video", "clip.gif", "--fps", 2.5], VIDEO_FAMILIES, [64]),
+    "one-raw-frame": (["--raw", "--video", "frames", "--max-frames", 1], ["qwen3_5", "minicpmv4_5"], [0]),
+    "messages": (["--messages", "chat.json"], VISION, [64]),
+    "text-messages": (["--messages", "text-chat.json"], TEXT, [0]),
 }
 # One family of each way to cut a picture up.
-CUTTERS = ["idefics3", "minicpmv4_7", "qwen3_vl"]
+CUTTERS = ["idefics3", "minicpmv4_7", "qwen3_vl", "minicpmv2_6"]
 TEST_VECTORS = [(100, 100), (448, 448), (449, 449), (480, 640), (1080, 1920), (3024, 4032), (100, 3000)]
 
 
+def chat_request(first_picture, second_picture):
+    call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": '{"zone": "<é>", "n": 1.5}'}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "What time is it"}, first_picture]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "noon"},
+        {"role": "assistant", "content": "Noon."},
+        {"role": "user", "content": [second_picture, {"type": "text", "text": "And there?"}]},
+    ]
+    tools = [{"type": "function", "function": {"name": "clock", "parameters": {"type": "object", "required": []}}}]
+    return json.dumps({"model": "any", "messages": messages, "tools": tools})
+
+
+@pytest.fixture(scope="module")
+def input_files(tmp_path_factory):
+    """The folder in which the table's flags name files."""
+    folder = tmp_path_factory.mktemp("inputs")
+    write_frames(folder / "frames", 7, 230, 300)
+    first, *rest = (blobs(60, 90, seed=seed) for seed in range(4))
+    first.save(folder / "clip.gif", save_all=True, append_images=rest, duration=[700, 100, 300, 600])
+    urls = ["frames/frame8.png", "data:image/png;base64," + base64.b64encode(PORTRAIT.read_bytes()).decode()]
+    (folder / "chat.json").write_text(chat_request(*({"type": "image_url", "image_url": {"url": url}} for url in urls)))
+    (folder / "text-chat.json").write_text(chat_request(*[{"type": "text", "text": "here"}] * 2))
+    return folder
+
+
 @pytest.mark.parametrize(("family", "name"), [(family, name) for name in INPUTS for family in INPUTS[name][1]])
-def test_every_tap_matches(tmp_path, family, name):
+def test_every_tap_matches(tmp_path, monkeypatch, input_files, family, name):
+    monkeypatch.chdir(input_files)
     flags, _, chunks = INPUTS[name]
     assert_parity(tmp_path, MODELS / family, *flags, *EVERYTHING, chunks=chunks)
     expected, ours = Dump(tmp_path / "ref").manifest, Dump(tmp_path / f"chunk-{chunks[0]}").manifest
@@ -38,8 +74,10 @@ def test_every_tap_matches(tmp_path, family, name):
         assert ours[key] == expected[key], key
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.parametrize("family", TEXT + VISION)
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [(family, seed) for family in TEXT + VISION for seed in ([1] if family in RESAMPLERS else [1, 2])],
+)
 def test_random_configs(tmp_path, family, seed):
     seed += 10 * (TEXT + VISION).index(family)
     model = build(
@@ -48,7 +86,7 @@ def test_random_configs(tmp_path, family, seed):
     assert_parity(tmp_path, model, *EVERYTHING, chunks=[random.Random(seed).choice([0, 5, 33, 100])])
 
 
-@pytest.mark.parametrize("family", ["minicpmv4_7", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["minicpmv4_7", "qwen3_vl", "minicpmv2_6"])
 def test_inputs_from(tmp_path, family):
     reference(MODELS / family, "--taps", "inputs", "--decode", 3, "--floor", "none", "--dump", tmp_path / "port")
     assert_parity(tmp_path, MODELS / family, "--inputs-from", tmp_path / "port", *EVERYTHING, chunks=[7])
@@ -62,7 +100,7 @@ def test_vectors(tmp_path_factory):
     return [folder / f"{height}x{width}.ppm" for height, width in TEST_VECTORS]
 
 
-@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("family", [*VISION[:5], "minicpmv2_5", "minicpmv4_5"])
 def test_the_test_vectors_sizes(tmp_path, test_vectors, family):
     assert_parity(tmp_path, MODELS / family, *image_flags(test_vectors), "--taps", "all", chunks=[64])
 

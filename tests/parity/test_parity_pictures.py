@@ -1,12 +1,14 @@
 """probe decodes every kind of picture to the same bytes as Pillow."""
 
+import shutil
 import struct
+import subprocess
 import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import MODELS
+from support import MODELS, probe
 from support.parity import assert_parity, image_flags
 
 from fixtures.make.pictures import blobs
@@ -89,6 +91,7 @@ KINDS = {
     "ppm": {"rgb.ppm": saved(EXACT), "grey.pgm": saved(EXACT.convert("L")), "bilevel.pbm": saved(EXACT.convert("1"))},
     "ppm-other-ranges": {
         "100.ppm": ppm(100, np.asarray(EXACT) % 101),
+        "1000.ppm": ppm(1000, sixteen_bits(3, top=1000)),
         "16-bit.ppm": ppm(65535, sixteen_bits(3)),
     },
     "exif": {f"{orientation}.jpg": turned(orientation) for orientation in range(1, 9)}
@@ -103,3 +106,28 @@ def test_pixels_are_exact(tmp_path, kind):
     assert_parity(
         tmp_path, MODELS / "qwen3_vl", *image_flags(tmp_path / name for name in KINDS[kind]), "--taps", "pixels"
     )
+
+
+def moving_square(step):
+    frame = Image.new("P", EXACT.size)
+    frame.putpalette([90, 0, 0, 0, 200, 0, 0, 0, 250, 30, 30, 30])
+    frame.paste(1 + step % 3, (20 * step, 10 * step, 20 * step + 50, 10 * step + 50))
+    return frame
+
+
+@pytest.mark.parametrize("options", [{}, *({"disposal": method, "transparency": 0} for method in (1, 2, 3))], ids=str)
+def test_a_gif_is_played_as_pillow_plays_it(tmp_path, options):
+    first, *rest = map(moving_square, range(5))
+    first.save(tmp_path / "clip.gif", save_all=True, append_images=rest, duration=[100, 0, 250, 40, 300], **options)
+    assert_parity(tmp_path, MODELS / "qwen3_vl", "--video", tmp_path / "clip.gif", "--fps", 9, "--taps", "ids,pixels")
+
+
+@pytest.mark.real
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="NOT TESTED: ffmpeg is not installed")
+def test_a_video_file_through_ffmpeg(tmp_path):
+    encode = ["ffmpeg", "-v", "error", "-f", "lavfi", "-i", "testsrc=duration=3:size=160x128:rate=10", "a: b.mp4"]
+    subprocess.run([*encode[:-1], f"file:{encode[-1]}"], cwd=tmp_path, check=True)
+    video = ["--video", tmp_path / encode[-1], "--fps", 3, "--max-frames", 5]
+    assert_parity(tmp_path, MODELS / "qwen3_vl", *video, "--taps", "ids,positions,pixels")
+    (tmp_path / "broken.mp4").write_bytes(b"not a video")
+    assert "broken.mp4: ffmpeg cannot decode it" in probe("--video", tmp_path / "broken.mp4", expect=2).stderr

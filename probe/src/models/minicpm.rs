@@ -29,9 +29,11 @@ fn load(source: &Source, positions: PositionScheme) -> Result<Vision> {
     let (settings, video_settings) = (source.checkpoint.image_settings()?, source.checkpoint.video_settings()?);
     let unit = tower.packing.patch() * tower.reduction();
     let read_pixels = |settings| PixelSpec::read(settings, Filter::Bicubic, HALF_STATISTICS);
-    let (frames, pixels) = (Frames::read(&video_settings, source.tokenizer, unit)?, read_pixels(&video_settings)?);
-    let video = source.config.get("video_token_id")?.map(|pad| VideoInput { processor: Rc::new(frames), pixels, pad });
     let processor = Rc::new(Slices::read(&settings, source.tokenizer, unit)?);
+    // 4.6 numbers a video as it does a picture, and 4.7 doesn't.
+    let tag = if positions == PositionScheme::Count { processor.id_tag(0) } else { String::new() };
+    let (frames, pixels) = (Frames::read(&video_settings, source.tokenizer, unit, tag)?, read_pixels(&video_settings)?);
+    let video = source.config.get("video_token_id")?.map(|pad| VideoInput { processor: Rc::new(frames), pixels, pad });
     let pad = source.config.need("image_token_id")?;
     Ok(Vision { video, ..Vision::new(processor, read_pixels(&settings)?, tower, pad, positions) })
 }

@@ -30,6 +30,8 @@ pub struct Slices {
 /// A video as a run of pictures without id tags.
 pub struct Frames {
     pictures: Slices,
+    /// What comes before the first frame, and between frames.
+    opening: String,
     separator: &'static str,
     has_times: bool,
     /// Whether the settings ask for extra pictures made of the frames between the samples.
@@ -77,6 +79,11 @@ impl Slices {
         })
     }
 
+    /// Empty if the checkpoint uses none.
+    pub fn id_tag(&self, index: usize) -> String {
+        self.id_markers.as_ref().map_or_else(String::new, |markers| between(markers, &index.to_string()))
+    }
+
     /// The markers that come just before a crop's pads.
     pub fn openers(&self) -> [&str; 2] {
         [&self.image_markers[0], &self.slice_markers[0]]
@@ -109,7 +116,6 @@ impl Processor for Slices {
     }
 
     fn expand(&self, index: usize, layout: &Layout) -> String {
-        let tag = self.id_markers.as_ref().map(|markers| between(markers, &index.to_string()));
         let slices = layout.slicing.map(|Slicing { grid, cell }| {
             let lines = |markers| {
                 vec![between(markers, &self.pads(cell)).repeat(grid.width as usize); grid.height as usize].join("\n")
@@ -119,25 +125,29 @@ impl Processor for Slices {
                 false => lines(&self.slice_markers),
             }
         });
-        tag.unwrap_or_default()
-            + &between(&self.image_markers, &self.pads(layout.overview))
-            + &slices.unwrap_or_default()
+        self.id_tag(index) + &between(&self.image_markers, &self.pads(layout.overview)) + &slices.unwrap_or_default()
     }
 }
 
 impl Frames {
     /// 4.6 and 4.7, which have a pad and settings of their own for video.
-    pub fn read(settings: &Config, tokenizer: &Tokenizer, unit: i64) -> Result<Self> {
+    pub fn read(settings: &Config, tokenizer: &Tokenizer, unit: i64, opening: String) -> Result<Self> {
         let pad = tokenizer.special_or("video_token", "<|video_pad|>");
         let pictures = Slices { mark: pad.clone(), pad, id_markers: None, ..Slices::read(settings, tokenizer, unit)? };
-        Ok(Self { pictures, separator: "", has_times: false, stacks_frames: settings.or("stack_frames", 1)? > 1 })
+        Ok(Self {
+            pictures,
+            opening,
+            separator: "",
+            has_times: false,
+            stacks_frames: settings.or("stack_frames", 1)? > 1,
+        })
     }
 
     /// The resampler generations, which never slice a frame.
     pub fn overviews(pictures: &Slices, has_times: bool) -> Self {
         let mut pictures = Slices { mark: "(<video>./</video>)".into(), id_markers: None, ..pictures.clone() };
         pictures.slicer.max_slices = 1;
-        Self { pictures, separator: "\n", has_times, stacks_frames: false }
+        Self { pictures, opening: String::new(), separator: "\n", has_times, stacks_frames: false }
     }
 }
 
@@ -152,7 +162,8 @@ impl VideoProcessor for Frames {
         let group = |frames: &[usize]| FrameGroup {
             frames: frames.to_vec(),
             times: frames.iter().filter(|_| self.has_times).map(tenths).collect(),
-            text: if frames[0] == 0 { "" } else { self.separator }.to_owned() + &self.pictures.expand(0, layout),
+            text: if frames[0] == 0 { &self.opening } else { self.separator }.to_owned()
+                + &self.pictures.expand(0, layout),
         };
         Vec::from_iter(0..video.frames.len()).chunks(if self.has_times { video.group } else { 1 }).map(group).collect()
     }
