@@ -12,6 +12,7 @@ pub fn name(device: Device) -> String {
 
 pub fn check(device: Device) -> Result<()> {
     let (present, found) = match device {
+        Device::Cuda(_) if !tch::utils::has_cudart() => (false, "no CUDA library".into()),
         Device::Cuda(index) => {
             ((index as i64) < Cuda::device_count(), format!("{} CUDA devices", Cuda::device_count()))
         }

@@ -1,13 +1,17 @@
 //! Settings and limits that hold for the whole process.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::Mutex;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 
 const MAX_CPU_SECONDS: f64 = 5.0;
 const MAX_GROWTH_MB: i64 = 512;
+
+/// What to say in place of the general advice if memory runs out now.
+static OUT_OF_MEMORY: Mutex<Option<String>> = Mutex::new(None);
 
 /// libtorch reports what it cannot do, such as a failed allocation, by a panic. Users get an error and exit code 2.
 pub fn report_panics_as_errors() {
@@ -38,9 +42,28 @@ pub fn keep_freed_memory() {
     }
 }
 
+/// At exit, libtorch would take its thousands of operators out of its tables one by one, which is a third of a short run.
+pub fn skip_teardown() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        use libc::{c_int, c_void};
+        unsafe extern "C" {
+            fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        }
+        extern "C" fn leave(status: c_int, _: *mut c_void) {
+            // SAFETY: Rust has flushed stdout before any exit handler runs, and no file of ours is buffered by then.
+            unsafe { libc::_exit(status) }
+        }
+        // SAFETY: the handler ignores its argument. Handlers run last to first, so it comes before libtorch's.
+        unsafe { on_exit(leave, std::ptr::null_mut()) };
+    }
+}
+
 fn out_of_memory() -> ! {
-    let message =
+    let general =
         "error: out of memory; try --chunk 256, --no-slices, a smaller picture or a smaller --weight-budget\n";
+    let special = OUT_OF_MEMORY.try_lock().ok();
+    let message = special.as_ref().and_then(|special| special.as_deref()).unwrap_or(general);
     // SAFETY: `message` is valid for its length. Neither call allocates, or runs any handler that might.
     unsafe {
         libc::write(libc::STDERR_FILENO, message.as_ptr().cast(), message.len());
@@ -79,7 +102,19 @@ unsafe impl GlobalAlloc for Reporting {
 }
 
 /// Gives up on `work` if it takes too much time or memory. It cannot be stopped, so that error must end the process.
-pub fn within_limits<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+/// `describe` makes the whole message out of a problem.
+pub fn within_limits<T: Send + 'static>(
+    describe: impl Fn(&str) -> String,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let say_if_out_of_memory = |message| _ = OUT_OF_MEMORY.lock().map(|mut held| *held = message);
+    say_if_out_of_memory(Some(format!("error: {}\n", describe(&format!("it takes more than {MAX_GROWTH_MB} MB")))));
+    let result = watch(work).map_err(|problem| anyhow!(describe(&problem.to_string())))?;
+    say_if_out_of_memory(None);
+    Ok(result)
+}
+
+fn watch<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let ((sender, receiver), (start_seconds, start_mb)) = (mpsc::channel(), usage());
     std::thread::Builder::new().stack_size(16 << 20).spawn(move || sender.send(work()).ok())?;
     loop {

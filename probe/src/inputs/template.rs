@@ -46,14 +46,14 @@ impl Template {
         }
         context["messages"] = json!(chat.messages);
         // A template is a stranger's program, and fuel alone doesn't bound one that works on huge strings.
-        let rendered = process::within_limits(move || {
+        let describe =
+            |problem: &str| format!("{}: the chat template failed: {problem}; mend it or pass --raw", self.origin);
+        process::within_limits(describe, move || {
             environment()?.render_str(&source, Serde(&context)).map_err(|error| match error.kind() {
                 ErrorKind::OutOfFuel => anyhow!("it never ends"),
                 _ => anyhow!("{error}"),
             })
-        });
-        rendered
-            .map_err(|problem| anyhow!("{}: the chat template failed: {problem}; mend it or pass --raw", self.origin))
+        })
     }
 }
 
