@@ -38,6 +38,10 @@ impl Rounding {
         self.stretch.is_none()
     }
 
+    pub fn keeps_bf16_weights(self) -> bool {
+        matches!(self.precision, Precision::F32 | Precision::Bf16)
+    }
+
     /// The result of one operation.
     pub fn value(self, x: Tensor) -> Tensor {
         match self.stretch {

@@ -2,6 +2,7 @@
 
 mod engine;
 mod files;
+mod one_row;
 mod weight;
 
 use std::cell::RefCell;

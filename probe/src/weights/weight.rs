@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use tch::{Device, Kind, Tensor};
 
+use super::one_row;
 use crate::rounding::Rounding;
 use crate::tensors::table;
 
@@ -43,6 +44,8 @@ pub struct Weight(Rc<Shared>);
 
 struct Shared {
     stored: Box<dyn Fn() -> Tensor>,
+    /// Whether `stored` costs nothing to call.
+    is_mapped: bool,
     origin: Origin,
     budget: Rc<Budget>,
     used_before: Cell<bool>,
@@ -62,17 +65,24 @@ fn widened_bytes(tensor: &Tensor) -> usize {
 
 impl Weight {
     pub(super) fn new(stored: Tensor, origin: Origin, budget: Rc<Budget>) -> Self {
-        Self::computed(Box::new(move || stored.shallow_clone()), origin, budget)
+        Self::share(Box::new(move || stored.shallow_clone()), true, origin, budget)
     }
 
-    fn computed(stored: Box<dyn Fn() -> Tensor>, origin: Origin, budget: Rc<Budget>) -> Self {
-        Self(Rc::new(Shared { stored, origin, budget, used_before: Cell::new(false), kept: RefCell::new(None) }))
+    fn share(stored: Box<dyn Fn() -> Tensor>, is_mapped: bool, origin: Origin, budget: Rc<Budget>) -> Self {
+        Self(Rc::new(Shared {
+            stored,
+            is_mapped,
+            origin,
+            budget,
+            used_before: Cell::new(false),
+            kept: RefCell::new(None),
+        }))
     }
 
     /// Another weight, made from this one's stored tensor whenever it is widened.
     pub fn derive(&self, edit: impl Fn(Tensor) -> Tensor + 'static) -> Self {
         let source = self.clone();
-        Self::computed(Box::new(move || edit(source.stored())), self.0.origin, self.0.budget.clone())
+        Self::share(Box::new(move || edit(source.stored())), false, self.0.origin, self.0.budget.clone())
     }
 
     pub fn is(&self, other: &Weight) -> bool {
@@ -97,13 +107,19 @@ impl Weight {
 
     /// `x` times this matrix transposed.
     pub fn multiply(&self, x: &Tensor, rounding: Rounding) -> Tensor {
-        let prepare = |stored: &Tensor| self.rounded(stored, rounding);
-        if let Some(matrix) = self.kept(rounding, || prepare(&self.stored())) {
-            return x.matmul(&matrix.tr());
+        if self.0.is_mapped
+            && rounding.keeps_bf16_weights()
+            && let Some(product) = one_row::multiply(x, &self.stored())
+        {
+            return product;
         }
-        let stored = self.stored();
-        let blocks = stored.split((BLOCK_VALUES / stored.size()[1]).max(1), 0);
-        let mut products: Vec<Tensor> = blocks.iter().map(|block| x.matmul(&prepare(block).tr())).collect();
+        let prepare = |stored: &Tensor| self.rounded(stored, rounding);
+        let kept = self.kept(rounding, || prepare(&self.stored()));
+        let matrix = kept.as_ref().map_or_else(|| self.stored(), Tensor::shallow_clone);
+        // A kept matrix goes in the same blocks, so that a repeated request runs the same kernels.
+        let blocks = matrix.split((BLOCK_VALUES / matrix.size()[1]).max(1), 0).into_iter();
+        let blocks = blocks.map(|block| if kept.is_some() { block } else { prepare(&block) });
+        let mut products: Vec<Tensor> = blocks.map(|block| x.matmul(&block.tr())).collect();
         if products.len() == 1 { products.remove(0) } else { Tensor::cat(&products, -1) }
     }
 
