@@ -12,6 +12,8 @@ mod layers;
 mod models;
 mod process;
 mod progress;
+#[cfg(test)]
+mod properties;
 mod rounding;
 mod run;
 mod tensors;
@@ -24,6 +26,7 @@ use clap::Parser;
 fn main() -> ExitCode {
     process::report_panics_as_errors();
     process::keep_freed_memory();
+    process::skip_teardown();
     commands::dispatch(&cli::Cli::parse()).unwrap_or_else(|error| {
         progress::say(format!("error: {error:#}"));
         ExitCode::from(2)

@@ -24,6 +24,8 @@ Examples:
   probe --fault rope-theta=10000@3 --dtype bf16 --dump broken/
   probe --explain ref/ ours/";
 
+const NOT_WITH_EXPLAIN: [&str; 4] = ["InputArgs", "RunArgs", "suite", "list_faults"];
+
 /// Runs a vision-language model step by step and dumps it, or names the bug in a port's dump.
 #[derive(Parser)]
 #[command(name = "probe", version, after_help = EXAMPLES, args_override_self = true)]
@@ -44,11 +46,11 @@ pub struct Cli {
 
     /// Compare the port's dump OURS with the reference's, and name the bug by reproducing it
     #[arg(long, num_args = 2, value_names = ["REF", "OURS"], action = ArgAction::Set, help_heading = "Explain")]
-    #[arg(conflicts_with_all = ["InputArgs", "RunArgs", "suite", "list_faults"])]
+    #[arg(conflicts_with_all = NOT_WITH_EXPLAIN)]
     pub explain: Vec<PathBuf>,
 
     /// Write the first wrong step's input, the expected output and the port's to this folder, as .npy files
-    #[arg(long, value_name = "DIR", requires = "explain", help_heading = "Explain")]
+    #[arg(long, value_name = "DIR", help_heading = "Explain")]
     pub repro: Option<PathBuf>,
 
     #[command(flatten, next_help_heading = "Explain")]
@@ -68,7 +70,8 @@ pub struct Cli {
 fn place_compares_flags(flag: Arg) -> Arg {
     match (flag.get_id().as_str(), flag.get_help_heading()) {
         ("json", _) => flag.help("Print the run's result or the report as one JSON object").help_heading(None),
-        (id, Some("Explain")) if id != "explain" => flag.requires("explain"),
+        // clap waives a requirement that conflicts with another flag.
+        (id, Some("Explain")) if id != "explain" => flag.requires("explain").conflicts_with_all(NOT_WITH_EXPLAIN),
         _ => flag,
     }
 }
