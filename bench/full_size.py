@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -15,9 +16,14 @@ RELEASE = ROOT / "target" / "release"
 PHOTO = ROOT / "fixtures" / "pictures" / "photo.jpg"  # 480x640
 
 
+def children_cpu() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def measure(name: str, command: list[str | Path]) -> None:
     """Heap is the resident memory that no file backs. The rest, mapped weights and libraries, can be evicted."""
-    start, resident, heap = time.perf_counter(), 0, 0
+    start, cpu_before, resident, heap = time.perf_counter(), children_cpu(), 0, 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
@@ -26,22 +32,27 @@ def measure(name: str, command: list[str | Path]) -> None:
             time.sleep(0.02)
     if process.returncode != 0:
         sys.exit(f"{name} failed with exit code {process.returncode}")
-    seconds = time.perf_counter() - start
-    print(f"{name:<10} {seconds:6.1f} s, peak {resident / 1e9:.1f} GB resident, {heap / 1e9:.1f} GB heap")
+    times = f"{time.perf_counter() - start:6.1f} s, {children_cpu() - cpu_before:.1f} s of CPU"
+    print(f"{name:<10} {times}, peak {resident / 1e9:.1f} GB resident, {heap / 1e9:.1f} GB heap")
+
+
+def published_size(family: str) -> Path:
+    """The random checkpoint, which is built the first time that it is asked for."""
+    model = ROOT / "scratch" / family / "model"
+    if not model.exists():
+        partial = model.with_name("partial")  # so that an interrupted build is not taken for a whole one
+        subprocess.run(
+            [sys.executable, "-m", "fixtures.make", family, partial, "--size", "published"], cwd=ROOT, check=True
+        )
+        partial.rename(model)
+    return model
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev full-size", description=__doc__)
     parser.add_argument("family", nargs="?", choices=["minicpmv4_7", "minicpmv2_6"], default="minicpmv4_7")
-    family = parser.parse_args().family
-    folder = ROOT / "scratch" / family
-    model = folder / "model"
-    if not model.exists():
-        partial = folder / "partial"  # so that an interrupted build is not taken for a whole one
-        subprocess.run(
-            [sys.executable, "-m", "fixtures.make", family, partial, "--size", "published"], cwd=ROOT, check=True
-        )
-        partial.rename(model)
+    model = published_size(parser.parse_args().family)
+    folder = model.parent
 
     request: list[str | Path] = [model, "--image", PHOTO, "--decode", "2", "--taps", "layers,layer.*"]
     measure(
