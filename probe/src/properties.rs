@@ -46,7 +46,7 @@ fn save(folder: &TempDir, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
 }
 
 fn load(model: &Path) -> Result<Model> {
-    Cli::parse_from([Path::new("probe"), model]).model.load(None, None)
+    Cli::parse_from([Path::new("probe"), model]).model.load(None)
 }
 
 fn small_picture() -> Picture {
