@@ -5,6 +5,7 @@
 
 mod advice;
 mod capture;
+mod ci;
 mod floors;
 mod judge;
 mod locate;
@@ -15,8 +16,10 @@ mod pair;
 mod pattern;
 mod render;
 mod report;
+mod scene;
 mod text;
 
+pub use ci::{CiOptions, run};
 pub use floors::{FloorSource, TapFloor};
 pub use locate::compare;
 pub use metrics::spread;

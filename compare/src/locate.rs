@@ -10,6 +10,7 @@ use crate::floors::Floors;
 use crate::judge::{self, Judged};
 use crate::measure::Measured;
 use crate::pair::Aligned;
+use crate::scene::Scene;
 use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, advice, text};
 
 /// A failure began at the tap before it only if that already had this share of its excess over the floor.
@@ -45,6 +46,8 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         notices: Vec::new(),
         next: String::new(),
         explanation: None,
+        gate: None,
+        scene: Scene::of(pair),
         ids: pair.reference.ids(Site::Ids.into()).map(|ids| ids.values).unwrap_or_default(),
         tokens: pair.tokens(),
         layout: pair.layout().clone(),

@@ -1,36 +1,55 @@
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
-use layerbisect_compare::{Options, Pair, compare, emit, print_error};
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
+use layerbisect_compare::{CiOptions, Options, print_error, run};
 
 const EXAMPLES: &str = "\
 Examples:
   compare ref/ ours/
-  compare ref/ ours/ --precision q8 --json
+  compare ref/ ours/ --precision q8 --html report.html
   compare ref/ ours/ --map 'l_out-{N}.bin=layer.{N}.out:f32'
   compare ref/ new-kernel/ --floor-from old-kernel/
+  compare goldens/ ours/ --min-agreement 0.95 --baseline baseline.json --junit junit.xml
 
-Exit codes: 0 match or noise, 1 diverged, 2 a wrong call or an unreadable dump, 3 inconclusive.";
+Exit codes: 0 match or noise, 1 diverged, 2 a wrong call or an unreadable dump, 3 inconclusive.
+With --min-agreement or --baseline: 0 the gate passed, 1 it failed.";
 
 /// Says where a ported model leaves its reference, and whether that is a bug or rounding.
 #[derive(Parser)]
-#[command(name = "compare", version, after_help = EXAMPLES)]
+#[command(name = "compare", version, after_help = EXAMPLES, override_usage = "compare [OPTIONS] <REF> <OURS>")]
 struct Cli {
-    /// The reference's dump
-    #[arg(value_name = "REF")]
-    reference: PathBuf,
-    /// The port's dump: a folder, or one .npz, .safetensors, torch.save or log file
-    ours: PathBuf,
+    /// The reference's dump, or a suite: a folder with one dump for each case
+    #[arg(value_name = "REF", required_unless_present = "completions")]
+    reference: Option<PathBuf>,
+    /// The port's suite or dump: a folder, or one .npz, .safetensors, torch.save or log file
+    #[arg(required_unless_present = "completions")]
+    ours: Option<PathBuf>,
     #[command(flatten)]
     options: Options,
-}
-
-fn run(cli: &Cli) -> anyhow::Result<ExitCode> {
-    let pair = Pair::open(&cli.reference, &cli.ours, &cli.options)?;
-    emit(&compare(&pair, &cli.options)?, &cli.options)
+    /// Print the completion script for a shell
+    #[arg(long, value_name = "SHELL", exclusive = true)]
+    completions: Option<Shell>,
+    #[command(flatten)]
+    ci: CiOptions,
 }
 
 fn main() -> ExitCode {
-    run(&Cli::parse()).unwrap_or_else(|error| print_error(&error))
+    let cli = Cli::parse();
+    match (&cli.reference, &cli.ours, cli.completions) {
+        (Some(reference), Some(ours), _) => {
+            run(reference, ours, &cli.options, &cli.ci).unwrap_or_else(|error| print_error(&error))
+        }
+        (.., Some(shell)) => print_completions(shell),
+        _ => unreachable!("clap requires the dumps or --completions"),
+    }
+}
+
+fn print_completions(shell: Shell) -> ExitCode {
+    // Straight into a closed pipe, the generator would panic.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "compare", &mut script);
+    std::io::stdout().write_all(&script).map_or(ExitCode::from(2), |()| ExitCode::SUCCESS)
 }

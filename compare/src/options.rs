@@ -21,4 +21,8 @@ pub struct Options {
     /// Print the report as one JSON object
     #[arg(long)]
     pub json: bool,
+
+    /// Also write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
 }

@@ -6,6 +6,8 @@ use std::fmt;
 use layerbisect_dump::{Precision, Stage, Tap};
 use serde::Serialize;
 
+use crate::ci::Gate;
+use crate::scene::Scene;
 use crate::{Pattern, RowLayout, TapFloor};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -65,6 +67,11 @@ pub struct Report {
     pub next: String,
     #[serde(flatten)]
     pub explanation: Option<Explanation>,
+    /// Where there is one, it sets the exit code in place of the verdict.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) gate: Option<Gate>,
+    #[serde(skip)]
+    pub(crate) scene: Scene,
     /// The reference's prompt ids.
     #[serde(skip)]
     pub ids: Vec<i64>,
@@ -200,6 +207,10 @@ impl Verdict {
 }
 
 impl Report {
+    pub(crate) fn exit_code(&self) -> u8 {
+        self.gate.as_ref().map_or(self.verdict.exit_code(), |gate| u8::from(!gate.passed))
+    }
+
     pub fn tap_report(&self, tap: impl Into<Tap>) -> Option<&TapReport> {
         let tap = tap.into();
         self.taps.iter().find(|report| report.tap == tap)

@@ -1,6 +1,12 @@
 //! Every renderer reads the one [`Report`].
 
+mod file;
+mod gate;
+mod html;
+mod junit;
+mod markdown;
 mod sentences;
+mod suite;
 mod table;
 
 use std::io::{ErrorKind, Write};
@@ -9,16 +15,39 @@ use std::process::ExitCode;
 use anstream::AutoStream;
 use anyhow::{Context, Result};
 
+use crate::ci::{Case, CiOptions, exit_code};
 use crate::{Options, Report};
+use file::Access;
 
-/// Prints the report as the options ask, and returns the exit code of its verdict.
+/// Prints the report and writes its page, as the options ask. Returns its exit code.
 pub fn emit(report: &Report, options: &Options) -> Result<ExitCode> {
-    let text = if options.json { serde_json::to_string_pretty(report)? + "\n" } else { table::render(report) };
+    print(&if options.json { serde_json::to_string_pretty(report)? + "\n" } else { terminal(report) })?;
+    file::write("--html", options.html.as_deref(), Access::Owner, || html::render(report))?;
+    Ok(report.exit_code().into())
+}
+
+pub(crate) fn emit_suite(cases: &[Case], options: &Options) -> Result<ExitCode> {
+    print(&if options.json { format!("{:#}\n", suite::json(cases)) } else { suite::table(cases) })?;
+    file::write("--html", options.html.as_deref(), Access::Owner, || html::render_suite(cases))?;
+    Ok(exit_code(cases).into())
+}
+
+/// Writes the files that a CI system collects.
+pub(crate) fn emit_files(cases: &[Case], options: &CiOptions) -> Result<()> {
+    file::write("--junit", options.junit.as_deref(), Access::Usual, || junit::render(cases))?;
+    file::write("--markdown", options.markdown.as_deref(), Access::Usual, || markdown::render(cases))
+}
+
+fn terminal(report: &Report) -> String {
+    table::render(report) + &suite::ruling(report)
+}
+
+fn print(text: &str) -> Result<()> {
     // Drops the colours unless stdout is a terminal and NO_COLOR is unset.
     let mut stdout = AutoStream::auto(std::io::stdout().lock());
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("can't write to stdout"),
-        _ => Ok(report.verdict.exit_code().into()),
+        _ => Ok(()),
     }
 }
 

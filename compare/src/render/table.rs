@@ -176,7 +176,7 @@ fn wrapped(text: &str, indent: usize) -> String {
     out + "\n"
 }
 
-fn colour(status: Status) -> Style {
+pub(super) fn colour(status: Status) -> Style {
     match status {
         Status::Match | Status::Noise => AnsiColor::Green.on_default(),
         Status::Unclear | Status::Mistapped => AnsiColor::Yellow.on_default(),
@@ -184,6 +184,6 @@ fn colour(status: Status) -> Style {
     }
 }
 
-fn paint(text: &str, style: Style) -> String {
+pub(super) fn paint(text: &str, style: Style) -> String {
     format!("{style}{text}{style:#}")
 }

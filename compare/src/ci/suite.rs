@@ -1,0 +1,124 @@
+//! Suites: two folders that each hold one dump for every case.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressFinish, ProgressIterator};
+use layerbisect_dump::{Dump, NameMap};
+
+use super::{Gatekeeper, judge};
+use crate::text::some_of;
+use crate::{Options, Report};
+
+#[derive(Debug)]
+pub(crate) struct Case {
+    pub name: String,
+    pub outcome: Outcome,
+}
+
+/// The texts say what happened.
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    Compared(Box<Report>),
+    /// The suite has this case, and a side lacks its dump.
+    Missing(String),
+    Error(String),
+    /// Only the port has this case.
+    Unchecked(String),
+}
+
+impl Case {
+    /// The one case of a run that is no suite.
+    pub(super) fn alone(ours: &Path, outcome: Outcome) -> Self {
+        Self { name: ours.display().to_string(), outcome }
+    }
+
+    pub fn report(&self) -> Option<&Report> {
+        if let Outcome::Compared(report) = &self.outcome { Some(report) } else { None }
+    }
+
+    pub fn exit_code(&self) -> u8 {
+        match &self.outcome {
+            Outcome::Compared(report) => report.exit_code(),
+            Outcome::Missing(_) => 1,
+            Outcome::Error(_) => 2,
+            Outcome::Unchecked(_) => 0,
+        }
+    }
+}
+
+/// The gravest of the cases' codes: an error, then a failure, then an open question.
+pub(crate) fn exit_code(cases: &[Case]) -> u8 {
+    [2, 1, 3].into_iter().find(|&code| cases.iter().any(|case| case.exit_code() == code)).unwrap_or(0)
+}
+
+/// The sub-folders of a folder that is not itself a dump. None if it is not a suite.
+pub(super) fn case_names(reference: &Path, options: &Options) -> Option<BTreeSet<String>> {
+    Some(sub_folders(reference)).filter(|names| !names.is_empty() && !is_dump(reference, options))
+}
+
+pub(super) fn run(
+    reference: &Path,
+    ours: &Path,
+    names: &BTreeSet<String>,
+    options: &Options,
+    gatekeeper: &mut Gatekeeper,
+) -> Result<Vec<Case>> {
+    ours.metadata().with_context(|| ours.display().to_string())?;
+    ensure!(
+        ours.is_dir() && (names.iter().any(|name| dump_of(ours, name).is_some()) || !is_dump(ours, options)),
+        "{} is a suite ({}), and {} is one dump; name one case's folder, or two suites",
+        reference.display(),
+        some_of(&Vec::from_iter(names.iter().cloned())),
+        ours.display()
+    );
+    let recorded = gatekeeper.begin_suite()?;
+    let all: BTreeSet<String> =
+        names.iter().cloned().chain(recorded.iter().cloned()).chain(sub_folders(ours)).collect();
+    let cases = all.into_iter().progress().with_finish(ProgressFinish::AndClear).map(|name| {
+        let outcome = match (names.contains(&name), dump_of(ours, &name)) {
+            (true, Some(dump)) => {
+                let floor_from =
+                    options.floor_from.as_ref().map(|suite| dump_of(suite, &name).unwrap_or(suite.join(&name)));
+                match judge(
+                    &reference.join(&name),
+                    &dump,
+                    &name,
+                    &Options { floor_from, ..options.clone() },
+                    gatekeeper,
+                ) {
+                    Ok(report) => Outcome::Compared(Box::new(report)),
+                    Err(error) => Outcome::Error(format!("{error:#}")),
+                }
+            }
+            (true, None) => Outcome::Missing(format!("{} has no dump of this case.", ours.display())),
+            (false, _) if recorded.contains(&name) => {
+                Outcome::Missing(format!("The baseline has this case, and {} does not.", reference.display()))
+            }
+            (false, _) => Outcome::Unchecked(format!("{} has no such case.", reference.display())),
+        };
+        Case { name, outcome }
+    });
+    Ok(cases.collect())
+}
+
+/// A folder that can't be read counts as a dump, so that opening it says why.
+fn is_dump(folder: &Path, options: &Options) -> bool {
+    let map = NameMap::from_arguments(&options.map).map(|map| map.sparing_taps());
+    !map.and_then(|map| Dump::open_with(folder, &map)).is_ok_and(|dump| dump.is_empty() && dump.manifest().is_none())
+}
+
+fn sub_folders(folder: &Path) -> BTreeSet<String> {
+    let entries = folder.read_dir().into_iter().flatten().flatten().filter(|entry| entry.path().is_dir());
+    entries
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .filter(|name| !name.starts_with('.'))
+        .collect()
+}
+
+/// A case's folder, or else its one archive or log.
+fn dump_of(suite: &Path, name: &str) -> Option<PathBuf> {
+    let forms = ["", ".npz", ".safetensors", ".pt", ".log"].map(|suffix| suite.join(format!("{name}{suffix}")));
+    forms.into_iter().find(|path| path.exists())
+}

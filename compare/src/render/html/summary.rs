@@ -1,0 +1,147 @@
+//! The parts of the page that are words.
+
+use layerbisect_dump::Stage;
+use maud::{Markup, html};
+
+use crate::render::{gate, printable, sentences};
+use crate::text::{self, some_of, tap_list};
+use crate::{Cause, Report, Status, Verdict};
+
+/// A longer prompt is cut. Its tokens still show on hover.
+const PROMPT_CHARS: usize = 4000;
+
+pub(super) fn opening(report: &Report) -> Markup {
+    let (word, rest) = sentences::verdict(report);
+    let status = match report.verdict {
+        Verdict::Match | Verdict::Noise => Status::Match,
+        Verdict::Inconclusive => Status::Unclear,
+        Verdict::Diverged => Status::Diverged,
+    };
+    let explanation = report.explanation.clone().unwrap_or_default();
+    let causes = if explanation.causes.is_empty() { explanation.cause.as_slice() } else { &explanation.causes };
+    html! {
+        header class={ "verdict " (status) } data-exit=(report.exit_code()) {
+            (subject(report))
+            h1 { strong { (word) } (rest) }
+            @for one in causes { (cause(one)) }
+            (ruling(report))
+            dl {
+                @if let Some(step) = &explanation.step { (advice("Step", &step.summary)) }
+                @if let Some(finding) = sentences::finding(report) { (seen(finding)) }
+                @if let Some(capture) = &report.capture { (fact("Capture", capture)) }
+                (advice("Next", &report.next))
+            }
+            ol.stages {
+                @for stage in [Stage::Inputs, Stage::Positions, Stage::Layers] {
+                    li {
+                        b { (stage) } " "
+                        @match sentences::stage(report, stage) {
+                            Some((status, taps)) => { (badge(&status.to_string(), status)) small { (taps) } },
+                            None => { span.badge { "unchecked" } small { "no tap could be compared" } },
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn subject(report: &Report) -> Markup {
+    let [reference, ours] = report.scene.paths.each_ref().map(|path| printable(&path.display().to_string()));
+    html! {
+        p.subject {
+            b { (ours) } " against " b { (reference) }
+            @if let Some(model) = &report.scene.model { " · " (printable(model)) }
+            " · judged at " (report.precision)
+        }
+    }
+}
+
+fn cause(cause: &Cause) -> Markup {
+    html! {
+        dl.cause {
+            dt { "Cause" }
+            dd { b { (printable(&sentences::cause(cause))) } }
+            (advice("Evidence", &cause.evidence))
+            (advice("Fix", &cause.fix))
+        }
+    }
+}
+
+fn ruling(report: &Report) -> Markup {
+    html! {
+        @if let Some(ruled) = &report.gate {
+            @let (word, rest) = gate::ruling(report, ruled);
+            @let status = if ruled.passed { Status::Match } else { Status::Diverged };
+            p class={ "gate " (status) } { strong { (word) } (rest) }
+            @if let Some((rows, footnote)) = gate::lost_rows(report) { (flips(&rows)) p.caption { (footnote) } }
+        }
+    }
+}
+
+/// Only the first line is prose. The others are tokens, lined up.
+fn seen(finding: &str) -> Markup {
+    let lines: Vec<_> = finding.lines().map(printable).collect();
+    html! {
+        @if let [prose, tokens @ ..] = &lines[..] {
+            dt { "Seen" }
+            dd { (prose) @if !tokens.is_empty() { pre { (tokens.join("\n")) } } }
+        }
+    }
+}
+
+pub(super) fn closing(report: &Report) -> Markup {
+    html! {
+        section {
+            h2 { "What was compared" }
+            dl {
+                (fact("Compared", &tap_list(report.taps.iter().map(|tap| tap.tap))))
+                @if let Some(prompt) = &report.scene.prompt { dt { "Prompt" } dd.prompt { (prompt_text(prompt)) } }
+                (fact("Unchecked", &tap_list(report.unchecked.iter().copied())))
+                (fact("Not read", &some_of(&report.ignored)))
+                @for notice in &report.notices { (advice("Note", notice)) }
+            }
+        }
+    }
+}
+
+fn prompt_text(prompt: &str) -> String {
+    let shown: String = prompt.chars().take(PROMPT_CHARS).collect();
+    let text = shown.lines().map(printable).collect::<Vec<_>>().join("\n");
+    match prompt.chars().count().saturating_sub(PROMPT_CHARS) {
+        0 => text,
+        cut => format!("{text}… ({} more)", text::count(cut, "character")),
+    }
+}
+
+pub(super) fn badge(word: &str, status: Status) -> Markup {
+    html! { span class={ "badge " (status) } { (word) } }
+}
+
+pub(super) fn flips(rows: &[[String; 6]]) -> Markup {
+    html! {
+        div.scroll { table.flips {
+            tr { @for column in gate::FLIP_COLUMNS { th { (column) } } }
+            @for row in rows { tr { @for cell in row { td { (printable(cell)) } } } }
+        } }
+    }
+}
+
+pub(super) fn fact(label: &str, text: &str) -> Markup {
+    html! { @if !text.is_empty() { dt { (label) } dd { (printable(text)) } } }
+}
+
+/// A fact in our own words, in which pairs of backticks mark commands.
+fn advice(label: &str, text: &str) -> Markup {
+    if text.is_empty() || text.matches('`').count() % 2 == 1 {
+        return fact(label, text);
+    }
+    html! {
+        dt { (label) }
+        dd {
+            @for (index, part) in printable(text).split('`').enumerate() {
+                @if index % 2 == 1 { code { (part) } } @else { (part) }
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! JUnit XML: one test for each case.
+
+use anstream::adapter::strip_str;
+use maud::{PreEscaped, html};
+
+use super::{gate, printable, terminal};
+use crate::ci::{Case, Outcome};
+
+pub(super) fn render(cases: &[Case]) -> String {
+    let is_skipped = |case: &Case| matches!(case.outcome, Outcome::Unchecked(_));
+    let with_code = |codes: &[u8]| cases.iter().filter(|case| codes.contains(&case.exit_code())).count();
+    let (tests, failures, errors) = (cases.len(), with_code(&[1, 3]), with_code(&[2]));
+    let skipped = cases.iter().filter(|case| is_skipped(case)).count();
+    let document = html! {
+        (PreEscaped("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"))
+        testsuites tests=(tests) failures=(failures) errors=(errors) {
+            testsuite name="layerbisect" tests=(tests) failures=(failures) errors=(errors) skipped=(skipped) {
+                @for case in cases {
+                    @let (kind, message) = (gate::result(case).0, legal(&gate::reason(case)));
+                    "\n"
+                    testcase classname="layerbisect" name=(legal(&case.name)) {
+                        @match case.exit_code() {
+                            0 if is_skipped(case) => skipped message=(message) {},
+                            0 => system-out { (details(case)) },
+                            2 => error type=(kind) message=(message) {},
+                            _ => failure type=(kind) message=(message) { (details(case)) },
+                        }
+                    }
+                }
+            }
+        }
+        "\n"
+    };
+    document.into_string()
+}
+
+fn details(case: &Case) -> String {
+    let table = strip_str(&case.report().map(terminal).unwrap_or_default()).to_string();
+    table.lines().map(|line| legal(line) + "\n").collect()
+}
+
+/// XML has no way to write most control characters, nor these two.
+fn legal(text: &str) -> String {
+    printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}")
+}

@@ -1,0 +1,50 @@
+//! What was compared, as far as a report shows it: the request, its pictures, and both sides' tokens and positions.
+
+use std::path::PathBuf;
+
+use layerbisect_dump::{ImageSpan, Site};
+use ndarray::Array2;
+
+use crate::{Choice, Pair, Rows, Side};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Scene {
+    /// The reference's dump and the port's.
+    pub paths: [PathBuf; 2],
+    pub model: Option<String>,
+    pub prompt: Option<String>,
+    pub pictures: Vec<PathBuf>,
+    pub spans: Vec<ImageSpan>,
+    /// The reference's `decode.ids`.
+    pub decode_ids: Vec<i64>,
+    /// The reference's and the port's.
+    pub positions: [Positions; 2],
+    /// The reference's best tokens at each prompt row, where it kept them.
+    candidates: Option<Array2<i64>>,
+}
+
+/// Those of the prompt, and those of the decode steps.
+pub(crate) type Positions = [Option<Rows<Array2<i64>>>; 2];
+
+impl Scene {
+    pub fn of(pair: &Pair) -> Self {
+        let (sides, reference) = ([Side::Reference, Side::Ours], pair.dump(Side::Reference));
+        let manifest = reference.manifest();
+        Self {
+            paths: sides.map(|side| pair.dump(side).path().to_owned()),
+            model: manifest.and_then(|manifest| manifest.model.clone()),
+            prompt: manifest.and_then(|manifest| manifest.request.prompt.clone()),
+            pictures: reference.pictures(),
+            spans: manifest.map(|manifest| manifest.image_spans.clone()).unwrap_or_default(),
+            decode_ids: pair.ids(Side::Reference, Site::Ids.tap(true)).map(|ids| ids.values).unwrap_or_default(),
+            positions: sides.map(|side| [false, true].map(|decode| pair.positions(side, decode))),
+            candidates: reference.top_k(false).map(|best| best.ids),
+        }
+    }
+
+    /// Whether the port chose none of the reference's best tokens. The choice's regret is then only a lower bound.
+    pub fn is_far(&self, choice: &Choice) -> bool {
+        let candidates = self.candidates.as_ref().filter(|candidates| choice.row < candidates.nrows());
+        candidates.is_some_and(|candidates| candidates.row(choice.row).iter().all(|&id| id != choice.ours))
+    }
+}
