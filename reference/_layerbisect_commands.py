@@ -1,0 +1,130 @@
+"""The `probe`, `compare` and `layerbisect` commands.
+
+They stand outside the package, whose import of NumPy would take longer than most runs of `compare`.
+"""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+_HERE = Path(__file__).resolve().parent
+_PROGRAMS = {
+    "reference": "Run a model as transformers defines it, and dump it",
+    "probe": "Run a model step by step and dump it, or name the bug in a port's dump",
+    "compare": "Say where a port leaves its reference, and whether that is a bug or rounding",
+}
+_SHELLS = ("bash", "zsh", "fish", "tcsh")
+_HELP = """Finds where a ported vision-language model leaves its reference, and names the bug.
+
+Usage: layerbisect PROGRAM [ARGUMENTS]
+
+Programs, each also a command of its own:
+{programs}
+
+Options:
+      --completions SHELL  Print the completion script for {shells}
+  -h, --help               Print help; each program has its own
+  -V, --version            Print version
+
+Examples:
+  layerbisect reference --dump ref/
+  layerbisect probe --fault qk-norm-missing --dump ours/
+  layerbisect compare ref/ ours/
+  layerbisect probe --explain ref/ ours/ --html report.html"""
+
+
+def probe() -> int:
+    return _run("probe", sys.argv[1:])
+
+
+def compare() -> int:
+    return _run("compare", sys.argv[1:])
+
+
+def main() -> int:
+    match sys.argv[1:]:
+        case [name, *arguments] if name in _PROGRAMS:
+            return _run(name, arguments)
+        case ["-h" | "--help" | "help"]:
+            print(_help())
+        case ["-V" | "--version"]:
+            from layerbisect import __version__
+
+            print(f"layerbisect {__version__}")
+        case ["--completions", shell] if shell in _SHELLS:
+            print(_completions(shell))
+        case ["--completions", *_]:
+            return _fail(f"--completions wants one of {', '.join(_SHELLS)}")
+        case [other, *_]:
+            return _fail(f"{other!r} is none of {', '.join(_PROGRAMS)} (see layerbisect --help)")
+        case _:
+            print(_help(), file=sys.stderr)
+            return 2
+    return 0
+
+
+def _run(name: str, arguments: Sequence[str]) -> int:
+    if name == "reference":
+        from layerbisect.reference.cli import main as reference
+
+        return reference(arguments)
+    packaged = _HERE / "layerbisect" / "bin"
+    is_checkout = not packaged.is_dir()
+    program = (_HERE.parent / "target" / "release" if is_checkout else packaged) / name
+    if name == "probe" and not _find_libtorch():
+        return _fail("probe needs the libtorch of Python's torch package, which is missing; reinstall layerbisect")
+    try:
+        os.execv(program, [name, *arguments])
+    except OSError as error:
+        return _fail(f"{program}: {error.strerror}; {'run ./dev build' if is_checkout else 'reinstall layerbisect'}")
+
+
+def _find_libtorch() -> bool:
+    """Puts torch's libraries first on the loader's path, ahead of any other libtorch, without the slow import."""
+    torch = importlib.util.find_spec("torch")
+    if torch is None or torch.origin is None:
+        return False
+    variable = "DYLD_LIBRARY_PATH" if sys.platform == "darwin" else "LD_LIBRARY_PATH"
+    folders = [str(Path(torch.origin).parent / "lib"), os.environ.get(variable)]
+    os.environ[variable] = os.pathsep.join(filter(None, folders))
+    return True
+
+
+def _help() -> str:
+    programs = "\n".join(f"  {name:11}{job}" for name, job in _PROGRAMS.items())
+    return _HELP.format(programs=programs, shells=", ".join(_SHELLS))
+
+
+def _completions(shell: str) -> str:
+    """Each program's flags are read from its help, so that they can't fall behind."""
+    import argparse
+    import re
+    import subprocess
+
+    import shtab
+
+    parser = argparse.ArgumentParser(prog="layerbisect")
+    parser.add_argument("-V", "--version", action="store_true")
+    parser.add_argument("--completions", choices=_SHELLS)
+    programs = parser.add_subparsers()
+    for name, job in _PROGRAMS.items():
+        program = programs.add_parser(name, help=job, add_help=False)
+        vars(program.add_argument("paths", nargs="*"))["complete"] = shtab.FILE
+        usage = subprocess.run([sys.executable, __file__, name, "--help"], stdout=subprocess.PIPE, text=True).stdout
+        for flag, value in dict(re.findall(r"(?m)^ {2,6}(?:-\w, )?(--[\w-]+)( \S)?", usage)).items():
+            if value:
+                vars(program.add_argument(flag))["complete"] = shtab.FILE
+            else:
+                program.add_argument(flag, action="store_true")
+    return str(shtab.complete(parser, shell))
+
+
+def _fail(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())
