@@ -24,6 +24,10 @@ test *args: build
 test-real *args: build
     pytest -m real "$@"
 
+# Hold every fixture at --chunk 64 to its golden; --remake makes the goldens anew, and other flags go to probe
+gate *args: build
+    python -m fixtures.gate "$@"
+
 # Remake fixtures/; or, given FAMILY FOLDER [--seed N] [--size tiny|random|published], write one random checkpoint
 fixtures *args:
     python -m fixtures.make "$@"
