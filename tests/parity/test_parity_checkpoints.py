@@ -72,6 +72,14 @@ def test_rope_scaling(tmp_path, scaling):
     assert_parity(tmp_path, model, "--decode", 2)
 
 
+def test_longrope_changes_its_factors_while_decoding(tmp_path):
+    scaling = LONGROPE | {"original_max_position_embeddings": 16}
+    model = edited_checkpoint(
+        "llama", tmp_path / "model", config=lambda config: config["rope_parameters"].update(scaling)
+    )
+    assert_parity(tmp_path, model, "--raw", "--prompt", "A", "--decode", 20)
+
+
 def test_a_text_model_nested_under_another_name_keeps_its_qk_norm(tmp_path):
     def add_norms(weights):
         generator = torch.Generator().manual_seed(0)

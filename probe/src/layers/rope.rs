@@ -134,10 +134,23 @@ impl Rope {
         }
     }
 
+    /// Under longrope, the decode steps that pass the trained length change to the long factors, as in transformers.
+    fn frequencies_at(&self, positions: &Tensor) -> Tensor {
+        let own = table(&self.frequencies, positions);
+        match &self.spec.scaling {
+            RopeScaling::PerFrequency { short, long, trained } if short != long => {
+                let mut past = self.clone();
+                past.fit_length(i64::MAX);
+                own.where_self(&positions.amax(1, true).lt(*trained), &table(&past.frequencies, positions))
+            }
+            _ => own,
+        }
+    }
+
     /// `positions` is rows x 3.
     pub fn at(&self, positions: &Tensor, rounding: Rounding) -> Rotation {
         let [round_frequencies, round_positions, round_angles] = self.spec.precisions.map(Rounding::to);
-        let frequencies = round_frequencies.value(table(&self.frequencies, positions));
+        let frequencies = round_frequencies.value(self.frequencies_at(positions));
         let positions = positions.index_select(1, &table(&self.spec.planes, positions)).to_kind(Kind::Float);
         let angles = round_angles.value(round_positions.value(positions) * frequencies).unsqueeze(1);
         let finish = |wave: Tensor| rounding.value(wave * self.spec.amplitude);

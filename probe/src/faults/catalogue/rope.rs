@@ -109,8 +109,9 @@ fn turn_whole_head(layer: &mut DecoderLayer, setting: Setting) -> Option<()> {
         let growth = if setting.form == "wider-sections" { pairs / rope.planes.len() as i64 } else { 1 };
         let sections = [0, 1, 2].map(|plane| growth * rope.planes.iter().filter(|&&used| used == plane).count() as i64);
         rope.planes = crate::layers::interleaved_planes(pairs, sections);
-        if let RopeScaling::PerFrequency { short, .. } = &mut rope.scaling {
+        if let RopeScaling::PerFrequency { short, long, .. } = &mut rope.scaling {
             short.resize(pairs as usize, 1.0);
+            long.resize(pairs as usize, 1.0);
         }
     })
 }
