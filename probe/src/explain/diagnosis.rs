@@ -96,7 +96,7 @@ impl Diagnosis {
 
     /// Returns whether it found anything.
     fn search(&mut self, lab: &Lab, panel: &[usize], is_loud: bool) -> bool {
-        let proved = match (Search { lab, panel, known: &self.faults() }).run(is_loud) {
+        let proved = match (Search { lab, panel, known: &self.faults(), is_loud }).run() {
             Outcome::Proved(proved) => Faults(proved),
             Outcome::Tied(ids) => {
                 self.tie.get_or_insert((ids, panel.to_vec()));

@@ -3,7 +3,7 @@
 use super::evidence::Remainder;
 use super::fit::{Fitter, Trial, edges};
 use super::lab::Lab;
-use crate::faults::{self, Faults, Injection};
+use crate::faults::{self, Fault, Faults, Injection};
 
 /// How many standard deviations a new fault must stand clear of the noise. Hundreds are tried, and some are fitted.
 const CLEARANCE: f64 = 6.0;
@@ -27,6 +27,8 @@ const THOROUGH_COST: f64 = 1e12;
 /// Named from NaN and Inf alone: no replay reproduces another engine's overflow.
 pub const OVERFLOW: &str = "f16-overflow";
 
+const DECODE_ONLY: &str = "decode-delta-lost";
+
 pub enum Outcome {
     Proved(Vec<Injection>),
     /// Each of these reproduces the steps, and the dump can't tell them apart.
@@ -39,17 +41,19 @@ pub struct Search<'a> {
     pub panel: &'a [usize],
     /// The faults that are known already.
     pub known: &'a Faults,
+    /// Whether the panel's error is known to be more than noise.
+    pub is_loud: bool,
 }
 
 impl Search<'_> {
-    pub fn run(&self, is_loud: bool) -> Outcome {
-        match self.attempt(false, is_loud) {
-            Outcome::Nothing if is_loud => self.attempt(true, is_loud),
+    pub fn run(&self) -> Outcome {
+        match self.attempt(false) {
+            Outcome::Nothing if self.is_loud => self.attempt(true),
             outcome => outcome,
         }
     }
 
-    fn attempt(&self, thorough: bool, is_loud: bool) -> Outcome {
+    fn attempt(&self, thorough: bool) -> Outcome {
         let ranked = self.rank(&Faults::default(), thorough);
         let Some(best) = ranked.first() else { return Outcome::Nothing };
         let alone = Faults(vec![best.injection.clone()]);
@@ -57,13 +61,19 @@ impl Search<'_> {
             return self.against_rivals(alone, &ranked);
         }
         // Beside a larger fault, the one that gains most may only be a stand-in, so the second best gets a turn too.
-        let openings = ranked.iter().take(if is_loud && !thorough { 2 } else { 0 });
+        let openings = ranked.iter().take(if self.is_loud && !thorough { 2 } else { 0 });
         let mut sets = openings.filter_map(|opening| self.extend(Faults(vec![opening.injection.clone()])));
         sets.next().map_or(Outcome::Nothing, |set| self.check_members(set))
     }
 
     fn remainders(&self, set: &Faults) -> Option<Vec<Remainder>> {
         self.panel.iter().map(|&step| self.lab.remainder(step, &self.known.and(set))).collect()
+    }
+
+    /// Decode steps are searched after a healthy prompt, so under their noise only a fault that spares it can hide.
+    fn candidates(&self) -> impl Iterator<Item = &'static Fault> {
+        let is_quiet_decode = !self.is_loud && self.lab.steps[self.panel[0]].to.decode;
+        faults::all().filter(move |fault| fault.id != OVERFLOW && (!is_quiet_decode || fault.id == DECODE_ONLY))
     }
 
     /// Each fault's best fit on top of `set`, best first.
@@ -75,8 +85,7 @@ impl Search<'_> {
         let wrong_row = errors.iter().position(|&error| is_telling && error > SURELY_WRONG);
         let mut fitter =
             Fitter { edges: &edges(&errors), wrong_row, thorough, ..Fitter::new(self.lab, self.panel, &base) };
-        let untried =
-            faults::all().filter(|fault| fault.id != OVERFLOW && set.0.iter().all(|had| had.fault.id != fault.id));
+        let untried = self.candidates().filter(|fault| set.0.iter().all(|had| had.fault.id != fault.id));
         let guesses: Vec<_> = untried.map(|fault| fitter.first_guesses(fault)).collect();
         if thorough && guesses.iter().map(Vec::len).sum::<usize>() as f64 * self.lab.cost(self.panel) > THOROUGH_COST {
             return Vec::new();
