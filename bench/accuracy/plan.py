@@ -13,6 +13,8 @@ _PAIRS = [
     ("rope-pairs", "gate-up-swapped"),
     ("attn-scale", "final-norm-missing"),
 ]
+# It needs the picture of an earlier request, which no dump holds, so it must be located and get no name.
+_UNPROVABLE = {"prefix-cache-ignores-image"}
 # Views besides the default one, and the share of broken ports that are also scored in each.
 _SHARE_OF_VIEWS = {"argmax": 1.0, "blocks": 0.12, "some-layers": 0.2, "no-tower": 0.2}
 
@@ -49,6 +51,6 @@ def plan(model: str, seed: int, probe_faults: list[str]) -> list[Recipe]:
         *(healthy("transformers", chunk) for chunk in ((0, 16, 37, 64) if is_real else (0, 7, 16, 37, 64, 100))),
         *(healthy("probe", chunk) for chunk in ((0, 32) if is_real else (0, 7, 64))),
         *(broken("fault" if bug.in_catalogue else "outside", "transformers", name) for name, bug in patched.items()),
-        *(broken("fault", "probe", fault) for fault in unwritten + twice),
+        *(broken("outside" if fault in _UNPROVABLE else "fault", "probe", fault) for fault in unwritten + twice),
         *(broken("pair", "transformers", *pair) for pair in _PAIRS if all(name in patched for name in pair)),
     ]

@@ -31,8 +31,8 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    /// `suspects` are the steps to examine, in order.
-    pub fn make(lab: &Lab, suspects: &[usize], progress: &ProgressBar) -> Self {
+    /// `suspects` are the steps to examine, in order. `has_bug` says that the port's ids or positions are wrong.
+    pub fn make(lab: &Lab, suspects: &[usize], has_bug: bool, progress: &ProgressBar) -> Self {
         let mut diagnosis = Self::default();
         for &step in suspects {
             progress.set_message(lab.steps[step].to.to_string());
@@ -46,7 +46,7 @@ impl Diagnosis {
         diagnosis.explain_loud_steps(lab, progress);
         diagnosis.explain_non_finite(lab);
         if diagnosis.first_unexplained(lab).is_none() {
-            diagnosis.screen(lab, progress);
+            diagnosis.screen(lab, has_bug, progress);
         }
         diagnosis.findings.sort_by_key(|finding| finding.steps[0]);
         diagnosis
@@ -130,7 +130,7 @@ impl Diagnosis {
     }
 
     /// Looks under the noise: first for a fault in all layers of a kind, then for one in a single step.
-    fn screen(&mut self, lab: &Lab, progress: &ProgressBar) {
+    fn screen(&mut self, lab: &Lab, has_bug: bool, progress: &ProgressBar) {
         progress.set_message("looking under the noise");
         let level =
             |diagnosis: &Self, step| lab.quick_remainder(step, &diagnosis.faults()).map_or(0.0, |left| left.level);
@@ -138,13 +138,13 @@ impl Diagnosis {
         let mut steps: Vec<usize> =
             self.examined.iter().copied().filter(|&step| self.excess(lab, step) > 0.1).collect();
         // A port that has one proved fault will be dumped again, and a faint second one can wait for that.
-        let budget =
-            |diagnosis: &Self| if diagnosis.findings.is_empty() { SCREENING_COST } else { SCREENING_COST / 20.0 };
+        let is_clean = |diagnosis: &Self| !has_bug && diagnosis.findings.is_empty();
+        let budget = |diagnosis: &Self| if is_clean(diagnosis) { SCREENING_COST } else { SCREENING_COST / 20.0 };
         let kinds: BTreeSet<Vec<usize>> = steps.iter().map(|&step| self.alike(lab, step)).collect();
         for mut panel in kinds {
             panel.retain(|step| steps.contains(step));
             let affordable = (budget(self) / (REPLAYS_PER_SEARCH * lab.cost(&panel[..1]))) as usize;
-            if affordable > 0 || lab.steps[panel[0]].is_text() && self.findings.is_empty() {
+            if affordable > 0 || lab.steps[panel[0]].is_text() && is_clean(self) {
                 panel.truncate(affordable.clamp(1, 6));
                 self.search(lab, &panel, false);
             }

@@ -51,11 +51,15 @@ impl<'a> Fitter<'a> {
             Values::None => vec![default],
             Values::Names(names) => names.iter().map(|&name| Setting { name, ..default }).collect(),
             Values::Scale(scale) => numbered(self.scales(scale)),
-            Values::Rows(_) | Values::Chunk => numbered(self.sizes()),
+            Values::Rows(_) | Values::Chunk => numbered(self.sizes(fault)),
             Values::Offset(_) => numbered(self.offsets()),
         };
-        // The forms of a fault with a free number are close to each other, so they can wait for the refinement.
-        let forms = if matches!(fault.values, Values::None | Values::Names(_)) { fault.forms } else { &[] };
+        // Forms that are close to each other can wait for the refinement.
+        let forms = match (fault.values, fault.edit) {
+            (Values::Offset(_), _) | (Values::Scale(_), Edit::Norm(_)) => &[],
+            (_, Edit::Positions(_)) if !self.has_pictures() => &[],
+            _ => fault.forms,
+        };
         let settings = values.into_iter().flat_map(|value| {
             [value].into_iter().chain(forms.iter().skip(1).map(move |&form| Setting { form, ..value }))
         });
@@ -94,10 +98,16 @@ impl<'a> Fitter<'a> {
         port.ids.len() + if self.lab.steps[self.panel[0]].to.decode { port.decode_ids.len() } else { 0 }
     }
 
-    fn sizes(&self) -> Vec<f64> {
+    fn has_pictures(&self) -> bool {
+        !self.lab.replayer.scene(self.base).prompt.crops.is_empty()
+    }
+
+    fn sizes(&self, fault: &Fault) -> Vec<f64> {
         let usual = (3..16).map(|power| 1 << power).chain(self.edges.iter().copied());
         let sizes: BTreeSet<usize> = if self.thorough { (1..self.rows()).collect() } else { usual.collect() };
-        let possible = 1..self.wrong_row.map_or(self.rows(), |row| row + 1);
+        // Positions that are counted anew in each chunk spoil a picture in the first one too.
+        let spares_first_rows = !matches!(fault.edit, Edit::Positions(_)) || !self.has_pictures();
+        let possible = 1..self.wrong_row.filter(|_| spares_first_rows).map_or(self.rows(), |row| row + 1);
         sizes.into_iter().filter(|size| possible.contains(size)).map(|size| size as f64).collect()
     }
 

@@ -107,6 +107,7 @@ fn diagnose<'a>(replayer: &'a Replayer, steps: &'a [Step], given: &'a Faults, re
 
 /// A fault in the prompt also shows in the decode steps, so those are examined only after a healthy prompt.
 fn diagnose_prompt_then_decode(lab: &Lab, report: &Report) -> Diagnosis {
+    let has_bug = report.tap.is_some_and(|tap| matches!(tap.site, Site::Ids | Site::Positions));
     let examine = |decode: bool| {
         let is_suspect = |&index: &usize| {
             let step = &lab.steps[index];
@@ -114,7 +115,7 @@ fn diagnose_prompt_then_decode(lab: &Lab, report: &Report) -> Diagnosis {
             step.to.decode == decode && (step.is_text() || !is_fine || step.cost < CHEAP_STEP)
         };
         let suspects: Vec<usize> = (0..lab.steps.len()).filter(is_suspect).collect();
-        Diagnosis::make(lab, &suspects, &progress::bar("replay", suspects.len()))
+        Diagnosis::make(lab, &suspects, has_bug, &progress::bar("replay", suspects.len()))
     };
     let prompt = examine(false);
     if !prompt.findings.is_empty() || prompt.tie.is_some() || prompt.first_unexplained(lab).is_some() {

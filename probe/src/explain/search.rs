@@ -3,7 +3,7 @@
 use super::evidence::Remainder;
 use super::fit::{Fitter, Trial, edges};
 use super::lab::Lab;
-use crate::faults::{self, Fault, Faults, Injection};
+use crate::faults::{self, Fault, Faults, Injection, Values};
 
 /// How many standard deviations a new fault must stand clear of the noise. Hundreds are tried, and some are fitted.
 const CLEARANCE: f64 = 6.0;
@@ -161,7 +161,10 @@ impl Search<'_> {
     /// Whether the port has this member's signature, at full size and clear of the noise.
     fn is_needed(&self, set: &Faults, member: usize) -> bool {
         let contrast = self.lab.contrast(self.panel, &self.known.and(set), &self.known.and(&set.without(member)));
-        contrast.clearance() >= CLEARANCE && (contrast.ratio() - 1.0).abs() <= 0.1 + 2.5 * contrast.uncertainty()
+        let explains_nearly_all = || self.energy(set) <= self.energy(&set.without(member)).map(|before| 0.05 * before);
+        contrast.clearance() >= CLEARANCE
+            && (contrast.ratio() - 1.0).abs() <= 0.1 + 2.5 * contrast.uncertainty()
+            && (contrast.fits_each_row() || explains_nearly_all())
     }
 
     /// Whether only noise is left. An unknown bug can be half mimicked by a known one, so a remainder that is merely
@@ -176,11 +179,20 @@ impl Search<'_> {
     }
 
     fn against_rivals(&self, winner: Faults, ranked: &[Trial]) -> Outcome {
-        let ties = self.ties(&winner, 0, &ranked[1..]);
-        if ties.is_empty() {
-            Outcome::Proved(winner.0)
-        } else {
-            Outcome::Tied([vec![winner.0[0].fault.id], ties].concat())
+        let tied = [winner.0.clone(), self.ties(&winner, 0, &ranked[1..])].concat();
+        // A free value can be set so as to do exactly what a plainer fault does, which is no rival story.
+        let is_plainest = |plain: &&Injection| {
+            let alone = self.known.with((*plain).clone());
+            let is_mimic = |other: &Injection| {
+                !matches!(other.fault.values, Values::None)
+                    && self.lab.contrast(self.panel, &self.known.with(other.clone()), &alone).is_blank()
+            };
+            tied.iter().filter(|other| other.fault.id != plain.fault.id).all(is_mimic)
+        };
+        match tied.iter().find(|one| (tied.len() == 1 || matches!(one.fault.values, Values::None)) && is_plainest(one))
+        {
+            Some(plainest) => Outcome::Proved(vec![plainest.clone()]),
+            None => Outcome::Tied(tied.iter().map(|one| one.fault.id).collect()),
         }
     }
 
@@ -190,13 +202,13 @@ impl Search<'_> {
         if (0..set.0.len()).any(has_tie) { Outcome::Nothing } else { Outcome::Proved(set.0) }
     }
 
-    fn ties(&self, set: &Faults, member: usize, rivals: &[Trial]) -> Vec<&'static str> {
+    fn ties(&self, set: &Faults, member: usize, rivals: &[Trial]) -> Vec<Injection> {
         let (with, others) = (self.known.and(set), self.known.and(&set.without(member)));
         let rivals = rivals.iter().filter(|rival| rival.injection.fault.id != set.0[member].fault.id).take(FINALISTS);
         let is_close = |rival: &&Trial| {
             self.lab.contrast(self.panel, &with, &others.with(rival.injection.clone())).odds() < RIVAL_ODDS
         };
-        rivals.filter(is_close).map(|rival| rival.injection.fault.id).collect()
+        rivals.filter(is_close).map(|rival| rival.injection.clone()).collect()
     }
 }
 

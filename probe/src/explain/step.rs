@@ -67,6 +67,7 @@ impl Step {
             Edit::TowerInput(_) => whole(!self.is_text() && passes(Site::VisionEmbed)),
             Edit::TowerBlock(_) => within(self.tower_blocks(&model.vision.as_ref()?.tower), None),
             Edit::Projector(_) => whole(to == Site::Pooled),
+            Edit::ImageRows(..) => whole(to == Site::Pooled || self.is_text() && self.from.is_none()),
             Edit::Deepstack(_) => within(self.deepstack_sets(model), None),
             Edit::Positions(_) | Edit::Layer(_) | Edit::Cache(..) | Edit::Restore(_) => within(layers, None),
             Edit::Norm(_) => within(layers, passes(Site::FinalNorm).then_some(model.text.layers.len())),

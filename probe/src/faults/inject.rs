@@ -154,6 +154,13 @@ impl Faults {
         positions
     }
 
+    pub fn image_rows(&self, pooled: &Tensor) -> Tensor {
+        self.edits().fold(pooled.shallow_clone(), |rows, (edit, injection)| match edit {
+            Edit::ImageRows(_, edit) => edit(rows, injection.setting),
+            _ => rows,
+        })
+    }
+
     pub fn deepstack(&self, layer: usize, added: Tensor) -> Tensor {
         self.edits().fold(added, |added, (edit, injection)| match edit {
             Edit::Deepstack(edit) if injection.covers(layer) => edit(added, injection.setting),
@@ -178,8 +185,9 @@ impl Faults {
         }
     }
 
-    pub fn edits_restored_state(&self) -> bool {
-        self.edits().any(|(edit, _)| matches!(edit, Edit::Restore(_)))
+    /// How many rows a fault in restoring a prefix wants to come from a cache.
+    pub fn restored_rows(&self) -> Option<usize> {
+        self.edits().find(|(edit, _)| matches!(edit, Edit::Restore(_))).map(|(_, fault)| fault.setting.number as usize)
     }
 
     /// What `layer` goes on with after a hit in a prefix cache.
@@ -230,7 +238,9 @@ fn edit_vision(vision: &mut Vision, edit: Edit, injection: &Injection) {
             edit(&mut vision.pixels, injection.setting);
             vision.video.iter_mut().for_each(|video| edit(&mut video.pixels, injection.setting));
         }
-        Edit::TowerInput(edit) | Edit::Projector(edit) => edit(&mut vision.tower, injection.setting),
+        Edit::TowerInput(edit) | Edit::Projector(edit) | Edit::ImageRows(edit, _) => {
+            edit(&mut vision.tower, injection.setting)
+        }
         Edit::TowerBlock(edit) => {
             let blocks = vision.tower.blocks.iter_mut().enumerate().filter(|(index, _)| injection.covers(*index));
             blocks.for_each(|(_, block)| edit(block, injection.setting));

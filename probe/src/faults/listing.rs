@@ -16,7 +16,7 @@ Each fault is a mistake that real ports have shipped. `probe --explain` tries th
 - Without `@LAYERS` a fault is in every layer that can have it. For a fault in the tower's blocks, they are the tower's.
 - A position fault changes the `positions` tap. With `@LAYERS` or `@all` it acts inside the layers, and the tap looks right.
 - A chunk fault takes its chunk size from `--chunk`, or else uses 64.
-- `prefix-cache-state-missing` acts as if all rows but the last came from a cache; with `--prefix-cache`, only if they do.
+- `prefix-cache-state-missing` acts as if that many rows, 64 by default, came from a cache; with `--prefix-cache`, on real hits.
 - `prefix-cache-ignores-image` first sends the prompt with each picture's negative. `--explain` can't replay it.
 - Forms are different ways to make the same mistake. The first value and the first form are the defaults.
 ";

@@ -81,6 +81,8 @@ pub enum Edit {
     TowerInput(fn(&mut Tower, Setting)),
     TowerBlock(fn(&mut EncoderBlock, Setting)),
     Projector(fn(&mut Tower, Setting)),
+    /// The projector, and the rows that the text model takes from it after the `pooled` tap.
+    ImageRows(fn(&mut Tower, Setting), fn(Tensor, Setting) -> Tensor),
     /// Gets the positions of the prompt and of the decode steps, and how many are the prompt's.
     Positions(fn(&mut [Position], usize, &[Crop], Setting)),
     /// Gets what is added after one layer, with a row for each prompt row.

@@ -46,7 +46,7 @@ impl<'a> Sequence<'a> {
     /// The tokens' embeddings. If they start with the prompt, `pooled` replaces its image rows.
     pub fn embed(&self, ids: &[i64], pooled: Option<&Tensor>, rounding: Rounding) -> Tensor {
         let rows = self.model.text.embedding.rows(ids, rounding);
-        pooled.map_or(rows.shallow_clone(), |pooled| self.put_image_rows(&rows, pooled))
+        pooled.map_or(rows.shallow_clone(), |pooled| self.put_image_rows(&rows, &self.faults.image_rows(pooled)))
     }
 
     /// `hidden` as the rows from `first` on. Deepstack sets go only with rows that start with the prompt.

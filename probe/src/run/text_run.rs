@@ -49,13 +49,13 @@ impl<'a> TextRun<'a> {
     /// Feeds a prompt in calls of at most `chunk` rows, or with 0 in one.
     pub fn prefill(&mut self, prompt: &Prefill, chunk: usize, taps: &mut dyn Taps) -> Result<()> {
         let rows = row_count(&prompt.hidden);
-        if !self.faults.edits_restored_state() {
+        let Some(cached) = self.faults.restored_rows().map(|cached| cached.min(rows - 1)) else {
             return self.feed(prompt, 0..rows, chunk, taps);
-        }
+        };
         // Such a fault shows only in a request that hits a prefix cache, so this one acts as if it did.
-        self.feed(prompt, 0..rows - 1, chunk, taps)?;
+        self.feed(prompt, 0..cached, chunk, taps)?;
         self.restore(&self.save());
-        self.feed(prompt, rows - 1..rows, chunk, taps)
+        self.feed(prompt, cached..rows, chunk, taps)
     }
 
     /// What the layers remember of the rows so far.

@@ -90,6 +90,6 @@ impl Evidence for Choices {
     /// The losses are log-likelihoods already, so their difference is the odds.
     fn contrast(&self, with: &Replay, without: &Tensor) -> Contrast {
         let odds = self.loss(without) - self.loss(&with.exact);
-        Contrast { along: 2.0 * odds.max(0.0), power: 2.0 * odds.abs(), chance: Vec::new() }
+        Contrast { along: 2.0 * odds.max(0.0), power: 2.0 * odds.abs(), ..Contrast::default() }
     }
 }

@@ -47,16 +47,19 @@ pub struct Contrast {
     power: f64,
     /// What `along` comes to for each draw of noise. Added over steps, this shows a bias that all of them share.
     chance: Vec<f64>,
+    /// The squares of what is left along each row's own signature, the same for noise, and how many rows have a say.
+    leftover: [f64; 3],
 }
 
 impl Contrast {
     /// From raw sums and the variance that noise gives r·s.
-    fn weighed(along: f64, power: f64, variance: f64, chance: Vec<f64>) -> Self {
+    fn weighed(along: f64, power: f64, variance: f64, chance: Vec<f64>, leftover: [f64; 3]) -> Self {
         let weight = power / variance;
         if !(weight * along).is_finite() {
             return Self::default();
         }
-        Self { along: along * weight, power: power * weight, chance: chance.iter().map(|draw| draw * weight).collect() }
+        let chance = chance.iter().map(|draw| draw * weight).collect();
+        Self { along: along * weight, power: power * weight, chance, leftover }
     }
 
     /// 1 for a fault that is there, and 0 for one that isn't.
@@ -67,6 +70,12 @@ impl Contrast {
     /// How far noise moves the ratio.
     pub fn uncertainty(&self) -> f64 {
         mean_square(&self.chance).max(self.power).sqrt() / self.power.max(f64::MIN_POSITIVE)
+    }
+
+    /// Whether the signature is there at one size in every row. A fault that merely mimics the bug fits on average.
+    pub fn fits_each_row(&self) -> bool {
+        let [left, noise, rows] = self.leftover;
+        noise == 0.0 || left / noise <= 1.6 + 3.0 * (2.0 / rows).sqrt()
     }
 
     pub fn is_blank(&self) -> bool {
@@ -89,7 +98,8 @@ impl std::iter::Sum for Contrast {
         steps.fold(Self::default(), |mut sum, step| {
             sum.chance.resize(sum.chance.len().max(step.chance.len()), 0.0);
             sum.chance.iter_mut().zip(&step.chance).for_each(|(sum, draw)| *sum += draw);
-            Self { along: sum.along + step.along, power: sum.power + step.power, chance: sum.chance }
+            let leftover = [0, 1, 2].map(|part| sum.leftover[part] + step.leftover[part]);
+            Self { along: sum.along + step.along, power: sum.power + step.power, chance: sum.chance, leftover }
         })
     }
 }

@@ -87,9 +87,13 @@ impl Evidence for Rows {
     /// therefore the largest of several estimates: by rows, by channels, as if independent, and from the draws.
     fn contrast(&self, with: &Replay, without: &Tensor) -> Contrast {
         let exact = self.cut(&with.exact);
-        let (residual, signature) = (self.residual(without), self.weigh(&exact - self.cut(without)));
+        // A fault can make some rows far noisier than they are in health.
+        let trust = (self.noise(with) * &self.weights).clamp_min(1.0).reciprocal();
+        let weigh = |difference: Tensor| self.weigh(difference * &trust);
+        let without = self.cut(without);
+        let (residual, signature) = (weigh(&self.ours - &without), weigh(&exact - &without));
         let (along, power) = (total(&(&residual * &signature)), total(&signature.square()));
-        let rest = if along > power / 2.0 { self.residual(&with.exact) } else { residual };
+        let rest = if along > power / 2.0 { weigh(&self.ours - &exact) } else { residual };
 
         let products = (&rest * &signature).to_kind(Kind::Double);
         let by_rows = total(&sum_last(&products, false).square());
@@ -99,13 +103,18 @@ impl Evidence for Rows {
         // A draw has the shape of the port's noise, and what is left of the port has its size.
         let left = quantile(&to_host(&norms(&rest)), 0.5);
         let project = |noisy: &Tensor| {
-            let noise = self.weigh(self.cut(noisy) - &exact);
-            total(&(&noise * &signature)) * left / quantile(&to_host(&norms(&noise)), 0.5).max(0.25)
+            let noise = weigh(self.cut(noisy) - &exact);
+            sum_last(&(&noise * &signature), true) * (left / quantile(&to_host(&norms(&noise)), 0.5).max(0.25))
         };
-        let chance: Vec<f64> = with.noisy.iter().map(project).collect();
+        let draws: Vec<Tensor> = with.noisy.iter().map(project).collect();
+        let chance: Vec<f64> = draws.iter().map(total).collect();
+        let sizes = norms(&signature).clamp_min(0.5);
+        let by_row = |projected: &Tensor| total(&(projected / &sizes).square());
+        let by_chance = draws.iter().map(by_row).sum::<f64>() / draws.len() as f64;
+        let leftover = [by_row(&sum_last(&products, true)), by_chance, by_row(&norms(&signature))];
         let least = power * 1e-10;
         let variance = [by_rows, by_channels, independent, mean_square(&chance)].into_iter().fold(least, f64::max);
-        Contrast::weighed(along, power, variance, chance)
+        Contrast::weighed(along, power, variance, chance, leftover)
     }
 }
 

@@ -45,8 +45,10 @@ impl Case<'_> {
     }
 
     /// `base` with one more fault. The first wrong row suggests the value: it is a chunk size, or holds the offset.
+    /// So does a row at position 0, where the first chunk is wrong as well.
     fn guesses(&self, base: &Faults, rows: &Range<usize>) -> Vec<Faults> {
         let Some((row, offset)) = self.first_wrong(base, rows) else { return Vec::new() };
+        let restart = (1..self.ours.len()).find(|&row| self.ours[row] == [0; 3]);
         let is_new = |id| base.0.iter().all(|had| had.fault.id != id);
         let candidates = faults::all().filter(|fault| {
             matches!(fault.edit, Edit::Positions(_)) && fault.applies_to(self.model) && is_new(fault.id)
@@ -54,7 +56,9 @@ impl Case<'_> {
         let mut guesses = Vec::new();
         for fault in candidates {
             let numbers: BTreeSet<i64> = match fault.values {
-                Values::Chunk => (row > 0).then_some(row as i64).into_iter().collect(),
+                Values::Chunk => {
+                    [row].into_iter().chain(restart).filter(|&row| row > 0).map(|row| row as i64).collect()
+                }
                 Values::Offset(_) => (offset != 0).then_some(offset).into_iter().collect(),
                 _ => [0].into(),
             };

@@ -47,7 +47,7 @@ pub const FAULTS: &[Fault] = &[
         wrong: "restores keys and values from a cached prefix, but not the recurrent state",
         fix: "Save each linear layer's recurrent and convolution state with the prefix, and resume only where one was saved.",
         needs: needs::DELTA_NET,
-        values: Values::None,
+        values: Values::Rows(64),
         forms: &[],
         edit: Edit::Restore(|cache| cache.delta = Default::default()),
     },

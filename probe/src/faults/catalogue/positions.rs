@@ -78,4 +78,7 @@ fn restart_each_chunk(positions: &mut [Position], prompt: usize, _: &[Crop], set
             _ => chunk.copy_from_slice(&first[..chunk.len()]),
         }
     }
+    if setting.form == "counted" {
+        count_from(0, first);
+    }
 }

@@ -55,8 +55,11 @@ pub const FAULTS: &[Fault] = &[
             usual: &[2.0, 0.5],
             range: [0.01, 100.0],
         }),
-        forms: &[],
-        edit: Edit::Projector(scale_output),
+        forms: &["in-projector", "after-tap"],
+        edit: Edit::ImageRows(scale_output, |rows, setting| match setting.form {
+            "after-tap" => rows * setting.number,
+            _ => rows,
+        }),
     },
     Fault {
         id: "projector-transposed",
@@ -105,7 +108,7 @@ fn drop_key_code(tower: &mut Tower, dropped: KeyCode) {
 }
 
 fn scale_output(tower: &mut Tower, setting: Setting) {
-    if let Some(last) = tower.projections().last() {
+    if let Some(last) = tower.projections().last().filter(|_| setting.form == "in-projector") {
         *last = last.derive(move |weight| weight.to_kind(Kind::Float) * setting.number);
     }
 }
