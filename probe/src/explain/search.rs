@@ -62,7 +62,9 @@ impl Search<'_> {
         }
         // Beside a larger fault, the one that gains most may only be a stand-in, so the second best gets a turn too.
         let openings = ranked.iter().take(if self.is_loud && !thorough { 2 } else { 0 });
-        let mut sets = openings.filter_map(|opening| self.extend(Faults(vec![opening.injection.clone()])));
+        let worth_building_on = self.energy(&Faults::default()).map(|before| 0.8 * before);
+        let openings = openings.map(|opening| Faults(vec![opening.injection.clone()]));
+        let mut sets = openings.filter(|set| self.energy(set) < worth_building_on).filter_map(|set| self.extend(set));
         sets.next().map_or(Outcome::Nothing, |set| self.check_members(set))
     }
 

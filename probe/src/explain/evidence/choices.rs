@@ -16,9 +16,11 @@ const KNEE: f64 = 4.0;
 const CLEAR_FLIP: f32 = 7.0;
 
 /// For each row, the logit of the port's choice and then the best ones. That is all that the judging needs.
+/// They are in units of the row's spread, or a fault that merely shrinks all logits would seem to explain any choice.
 pub fn summarise_logits(logits: &Tensor, choices: &[i64]) -> Tensor {
     let chosen = table(choices, logits).clamp(0, logits.size()[1] - 1).unsqueeze(1);
-    Tensor::cat(&[logits.gather(1, &chosen, false), logits.topk(BEST as i64, 1, true, true).0], 1)
+    let spread = (logits - logits.mean_dim(1, true, None)).square().mean_dim(1, true, None).sqrt();
+    Tensor::cat(&[logits.gather(1, &chosen, false), logits.topk(BEST as i64, 1, true, true).0], 1) / spread
 }
 
 pub struct Choices {
