@@ -4,7 +4,8 @@ use std::fs;
 use std::io::{self, Cursor, Write};
 use std::path::Path;
 
-use layerbisect_compare::{Options, Pair, compare};
+use clap::Parser;
+use layerbisect_compare::{CiOptions, Options, Pair, compare, run};
 use tempfile::TempDir;
 use zip::write::{SimpleFileOptions, ZipWriter};
 
@@ -33,6 +34,10 @@ impl Bench {
             "pickle" => fs::write(fed.join("all.pt"), torch_archive(bytes)),
             "bare" => write_bare(&fed, bytes),
             "log" => fs::write(fed.join("run.log"), bytes),
+            "baseline" => {
+                self.write_taps(parser);
+                return gate(&healthy, &fed, bytes);
+            }
             "manifest" | "map" => {
                 self.write_taps(parser);
                 let name = if parser == "map" { "names.map" } else { "manifest.json" };
@@ -64,6 +69,19 @@ impl Bench {
             fs::write(dir.join(name), bytes).unwrap();
         }
     }
+}
+
+/// A baseline is read only by the whole command, which prints its report.
+fn gate(reference: &Path, ours: &Path, baseline: &[u8]) -> bool {
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        ci: CiOptions,
+    }
+    let file = ours.with_extension("json");
+    fs::write(&file, baseline).unwrap();
+    let flags = Flags::parse_from(["compare".as_ref(), "--baseline".as_ref(), file.as_os_str()]);
+    run(reference, ours, &Options::default(), &flags.ci).is_ok()
 }
 
 fn floats(shift: f32) -> Vec<u8> {

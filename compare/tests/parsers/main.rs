@@ -49,6 +49,9 @@ fn damaged_files_never_panic() {
     let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/seeds");
     for folder in seeds.read_dir().unwrap().map(Result::unwrap) {
         let parser = &*folder.file_name().into_string().unwrap();
+        if parser == "baseline" {
+            continue; // each run would print a report, so damaged baselines are tested beside their parser
+        }
         for file in folder.path().read_dir().unwrap() {
             let path = file.unwrap().path();
             let seed = fs::read(&path).unwrap();
