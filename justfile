@@ -28,6 +28,10 @@ test-real *args: build
 gate *args: build
     python -m fixtures.gate "$@"
 
+# Build target/release/llama-capture against the llama.cpp installed under PREFIX, or wherever one is found
+llama-capture *prefix:
+    @capture/llama_cpp/build.sh "$@"
+
 # Remake fixtures/; or, given FAMILY FOLDER [--seed N] [--size tiny|random|published], write one random checkpoint
 fixtures *args:
     python -m fixtures.make "$@"

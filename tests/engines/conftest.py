@@ -1,5 +1,6 @@
 import pytest
 from support import MODELS, reference
+from support.llama_cpp import build, install
 
 
 @pytest.fixture(scope="session")
@@ -8,3 +9,10 @@ def llama_ref(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama") / "ref"
     reference(MODELS / "llama", "--taps", "all", "--decode", 3, "--dump", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The prefix of an installed llama.cpp, once llama-capture is built against it."""
+    build(prefix := install())
+    return prefix

@@ -132,6 +132,8 @@ def _describe_tokenizer(writer, folder, config):
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
     texts = {index: text for text, index in tokenizer.get_vocab().items()}
+    if "ĊĊ" not in texts.values():  # libmtmd wants one token for two newlines, which the tiny vocabularies lack
+        texts[config.vocab_size - 1] = "ĊĊ"
     kinds = dict.fromkeys(texts, gguf.TokenType.NORMAL)
     kinds |= dict.fromkeys(tokenizer.added_tokens_decoder, gguf.TokenType.CONTROL)
     merges = json.loads((folder / "tokenizer.json").read_text())["model"]["merges"]

@@ -1,0 +1,177 @@
+#include "prompt.h"
+
+#include <mtmd-helper.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+namespace {
+
+std::vector<llama_token> ids_of(const llama_model *model, const std::string &text, bool add_start) {
+    std::vector<llama_token> ids(text.size() + 8);
+    const int count = llama_tokenize(llama_model_get_vocab(model), text.data(), static_cast<int>(text.size()), ids.data(),
+                                     static_cast<int>(ids.size()), add_start, true);
+    ids.resize(static_cast<size_t>(std::max(count, 0)));
+    return ids;
+}
+
+// llama.cpp gives image rows no id, but the reference's `ids` hold a placeholder for each.
+llama_token placeholder(const Options &options, const llama_model *model) {
+    std::vector<std::string> names = {"<|image_pad|>", "<image_soft_token>", "<image>"};
+    if (!options.image_token.empty()) names = {options.image_token};
+    for (const std::string &name : names) {
+        if (const auto ids = ids_of(model, name, false); ids.size() == 1) return ids[0];
+    }
+    throw std::runtime_error("--image-token wants the text of the one token that image rows replace");
+}
+
+std::string render(const Options &options, const llama_model *model) {
+    const std::string marker = mtmd_default_marker();
+    std::string text = options.prompt;
+    if (text.find(marker) == std::string::npos) {
+        for (size_t count = 0; count < options.images.size(); count++) text = marker + text;
+    }
+    if (options.raw) return text;
+    const llama_chat_message message{"user", text.c_str()};
+    const char *form = llama_model_chat_template(model, nullptr);
+    std::string rendered(text.size() + 4096, '\0');
+    const int room = static_cast<int>(rendered.size());
+    const int length = form ? llama_chat_apply_template(form, &message, 1, true, rendered.data(), room) : -1;
+    require(length >= 0 && length <= room,
+            options.model + ": libllama doesn't know its chat template; write the turn out and pass --raw");
+    return rendered.substr(0, static_cast<size_t>(length));
+}
+
+void add_text(Prompt &prompt, std::vector<llama_token> ids) {
+    Span span;
+    span.ids = std::move(ids);
+    for (size_t row = 0; row < span.ids.size(); row++, prompt.next_position++) {
+        for (auto &plane : span.planes) plane.push_back(prompt.next_position);
+    }
+    prompt.spans.push_back(std::move(span));
+}
+
+void add_picture(Prompt &prompt, const mtmd_input_chunk *chunk, llama_token id, bool has_planes) {
+    const llama_pos start = prompt.next_position;
+    add_text(prompt, std::vector<llama_token>(mtmd_input_chunk_get_n_tokens(chunk), id));
+    Span &span = prompt.spans.back();
+    span.is_image = true;
+    span.chunk = chunk;
+    for (size_t row = 0; has_planes && row < span.ids.size(); row++) {
+        const auto at = mtmd_image_tokens_get_decoder_pos(mtmd_input_chunk_get_tokens_image(chunk), start, row);
+        const uint32_t planes[] = {at.t, at.y, at.x};
+        for (size_t plane = 0; plane < 3; plane++) span.planes[plane][row] = static_cast<llama_pos>(planes[plane]);
+    }
+    prompt.next_position = start + mtmd_input_chunk_get_n_pos(chunk);
+}
+
+mtmd::input_chunks_ptr split_at_pictures(const Options &options, const std::string &text, mtmd_context *vision) {
+    mtmd::bitmaps pictures;
+    for (const std::string &file : options.images) {
+        mtmd_bitmap *picture = mtmd_helper_bitmap_init_from_file(vision, file.c_str());
+        require(picture && !mtmd_bitmap_is_audio(picture), file + ": llama.cpp can't read it as a picture");
+        pictures.entries.emplace_back(picture);
+    }
+    mtmd::input_chunks_ptr chunks(mtmd_input_chunks_init());
+    const mtmd_input_text input{text.c_str(), !options.raw, true};
+    const int failure = mtmd_tokenize(vision, chunks.get(), &input, pictures.c_ptr().data(), options.images.size());
+    require(failure != 1, "--prompt must have one " + std::string(mtmd_default_marker()) + " for each --image, or none");
+    require(failure == 0, "--image: llama.cpp can't preprocess the pictures");
+    return chunks;
+}
+
+// Empty if there is no such file. Otherwise it must hold `count` values, unless that is 0.
+template <typename Value>
+std::vector<Value> read_tap(const Options &options, const std::string &name, size_t count = 0) {
+    const auto path = std::filesystem::path(options.inputs_from) / name;
+    if (!std::filesystem::is_regular_file(path)) return {};
+    const size_t bytes = std::filesystem::file_size(path);
+    require(bytes % sizeof(Value) == 0 && (count == 0 || bytes == count * sizeof(Value)),
+            path.string() + ": its size doesn't fit the dump's ids and this model's width");
+    std::vector<Value> values(bytes / sizeof(Value));
+    std::ifstream file(path, std::ios::binary);
+    file.read(reinterpret_cast<char *>(values.data()), static_cast<std::streamsize>(bytes));
+    require(file.good(), path.string() + ": can't be read");
+    return values;
+}
+
+std::vector<llama_token> read_ids(const Options &options, const llama_model *model, const std::string &name) {
+    const auto ids = read_tap<llama_token>(options, name);
+    const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    require(std::all_of(ids.begin(), ids.end(), [&](llama_token id) { return id >= 0 && id < vocabulary; }),
+            options.inputs_from + "/" + name + ": has ids outside this model's vocabulary");
+    return ids;
+}
+
+// `pooled`, then as many deepstack sets as the model takes.
+std::vector<std::vector<float>> read_image_rows(const Options &options, const llama_model *model, size_t rows) {
+    const int width = llama_model_n_embd(model);
+    std::vector<std::vector<float>> sets;
+    for (int set = 0; rows > 0 && set < llama_model_n_embd_inp(model) / width; set++) {
+        const std::string name = set == 0 ? "pooled.f32" : "deepstack." + std::to_string(set - 1) + ".f32";
+        sets.push_back(read_tap<float>(options, name, rows * static_cast<size_t>(width)));
+        require(!sets.back().empty(), options.inputs_from + ": has no " + name + "; dump it with --taps inputs or more");
+    }
+    return sets;
+}
+
+}  // namespace
+
+size_t Prompt::rows() const {
+    size_t count = 0;
+    for (const Span &span : spans) count += span.ids.size();
+    return count;
+}
+
+Prompt tokenize(const Options &options, const llama_model *model, mtmd_context *vision) {
+    Prompt prompt;
+    const std::string text = render(options, model);
+    if (!vision) {
+        add_text(prompt, ids_of(model, text, !options.raw));
+        return prompt;
+    }
+    prompt.chunks = split_at_pictures(options, text, vision);
+    for (size_t index = 0; index < mtmd_input_chunks_size(prompt.chunks.get()); index++) {
+        const mtmd_input_chunk *chunk = mtmd_input_chunks_get(prompt.chunks.get(), index);
+        if (mtmd_input_chunk_get_type(chunk) == MTMD_INPUT_CHUNK_TYPE_TEXT) {
+            size_t count = 0;
+            const llama_token *ids = mtmd_input_chunk_get_tokens_text(chunk, &count);
+            require(std::count(ids, ids + count, LLAMA_TOKEN_NULL) == 0,
+                    options.model + ": its vocabulary lacks a token that libmtmd puts around pictures");
+            add_text(prompt, {ids, ids + count});
+        } else {
+            add_picture(prompt, chunk, placeholder(options, model), mtmd_decode_use_mrope(vision));
+        }
+    }
+    return prompt;
+}
+
+Prompt read_inputs(const Options &options, const llama_model *model) {
+    require(!std::filesystem::exists(options.inputs_from + "/.unfinished"), options.inputs_from + ": is unfinished");
+    const auto ids = read_ids(options, model, "ids.i32");
+    require(!ids.empty(), options.inputs_from + ": has no ids.i32; --inputs-from wants a dump of reference or probe");
+    const auto positions = read_tap<llama_pos>(options, "positions.i32", 3 * ids.size());
+    const bool has_picture = !read_tap<float>(options, "pooled.f32").empty();
+    const llama_token image_id = has_picture ? placeholder(options, model) : LLAMA_TOKEN_NULL;
+    const auto sets = read_image_rows(options, model, static_cast<size_t>(std::count(ids.begin(), ids.end(), image_id)));
+    require(has_picture != sets.empty(), options.inputs_from + ": no id is the image placeholder; pass --image-token");
+
+    Prompt prompt;
+    prompt.decode_ids = read_ids(options, model, "decode.ids.i32");
+    const size_t width = static_cast<size_t>(llama_model_n_embd(model));
+    for (size_t row = 0, image_row = 0; row < ids.size(); row++) {
+        const bool is_image = ids[row] == image_id;
+        if (prompt.spans.empty() || prompt.spans.back().is_image != is_image) prompt.spans.emplace_back().is_image = is_image;
+        Span &span = prompt.spans.back();
+        span.ids.push_back(ids[row]);
+        for (size_t plane = 0; plane < 3; plane++) {
+            span.planes[plane].push_back(positions.empty() ? static_cast<llama_pos>(row) : positions[plane * ids.size() + row]);
+            prompt.next_position = std::max(prompt.next_position, span.planes[plane].back() + 1);
+        }
+        if (!is_image) continue;
+        for (const auto &set : sets) span.rows.insert(span.rows.end(), set.data() + image_row * width, set.data() + (image_row + 1) * width);
+        image_row++;
+    }
+    return prompt;
+}

@@ -1,0 +1,33 @@
+// What the text model is fed, from llama.cpp's own preprocessing or from a dump.
+#pragma once
+
+#include <llama.h>
+#include <mtmd.h>
+
+#include <array>
+#include <vector>
+
+#include "options.h"
+
+// Neighbouring rows that are all text or all image rows, as a llama.cpp batch must be.
+struct Span {
+    std::vector<llama_token> ids;
+    std::array<std::vector<llama_pos>, 3> planes;
+    bool is_image = false;
+    // For each image row its `pooled` row, then its deepstack rows. Made from `chunk` where there is one.
+    std::vector<float> rows;
+    const mtmd_input_chunk *chunk = nullptr;
+};
+
+struct Prompt {
+    std::vector<Span> spans;
+    std::vector<llama_token> decode_ids;
+    llama_pos next_position = 0;
+    mtmd::input_chunks_ptr chunks;  // what the spans point into
+
+    size_t rows() const;
+};
+
+// `vision` is null without pictures.
+Prompt tokenize(const Options &options, const llama_model *model, mtmd_context *vision);
+Prompt read_inputs(const Options &options, const llama_model *model);

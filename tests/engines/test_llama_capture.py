@@ -1,0 +1,95 @@
+"""llama-capture on the real llama.cpp, with the tiny checkpoints of each architecture that it shares with us."""
+
+import subprocess
+
+import numpy as np
+import pytest
+from support import MODELS, PORTRAIT, ROOT, Dump, compare, edited_checkpoint, probe, reference, row_errors
+from support.gguf_files import write_mmproj, write_model
+from support.llama_cpp import llama_capture
+
+from fixtures.make.pictures import landscape
+
+
+def runnable(family, folder):
+    """As in the published models, llama.cpp wants a delta net's keys as wide as its values, and 70x70 positions."""
+    if family not in ("qwen3_5", "minicpmv4_6"):
+        return MODELS / family
+
+    def resize(tensors):
+        for name, tensor in tensors.items():
+            if "in_proj_qkv" in name or "conv1d" in name:
+                tensors[name] = tensor[64:].clone()
+            if "position_embedding" in name:
+                tensors[name] = tensor.repeat(25, 1)
+
+    def describe(config):
+        config["text_config"]["linear_key_head_dim"] = 16
+        if family == "minicpmv4_6":
+            config["vision_config"]["image_size"] = 70 * 14
+
+    return edited_checkpoint(family, folder / "checkpoint", config=describe, tensors=resize)
+
+
+def test_the_recipe_says_what_to_install(tmp_path):
+    done = subprocess.run([ROOT / "capture/llama_cpp/build.sh", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert str(tmp_path) in done.stderr and "conda-forge llama.cpp" in done.stderr
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_5", "qwen3_vl", "idefics3"])
+def test_every_text_tap_in_micro_batches(tmp_path, llama_cpp, family):
+    """This also shows that the files which the tests of --weights use are ones that llama.cpp runs rightly."""
+    checkpoint, ref, ours = runnable(family, tmp_path), tmp_path / "ref", tmp_path / "ours"
+    reference(checkpoint, "--taps", "all", "--decode", 3, "--floor", "f16", "--dump", ref)
+    model = write_model(checkpoint, tmp_path / "model.gguf")
+    llama_capture(model, "--inputs-from", ref, "--taps", "all", "--decode", 3, "--ubatch-size", 16, "--dump", ours)
+    report = compare(ref, ours, "--json").json
+    assert (report["verdict"], report["precision"]) == ("noise", "f16")
+    assert all(tap.startswith(("vision.", "pixels", "pooled")) for tap in report["unchecked"]), report["unchecked"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "minicpmv4_6"])
+def test_pictures(tmp_path, llama_cpp, family):
+    """Given llama.cpp's ways of resizing pictures and position tables, probe has its pixels and its image rows."""
+    checkpoint = runnable(family, tmp_path)
+    landscape(260, 410).save(picture := tmp_path / "picture.png")
+    model, mmproj = (
+        write_model(checkpoint, tmp_path / "model.gguf"),
+        write_mmproj(checkpoint, tmp_path / "mmproj.gguf"),
+    )
+    asked = ["--image", picture, "--raw", "--prompt", "What?"]
+    llama_capture(model, "--mmproj", mmproj, *asked, "--dump", tmp_path / "ours")
+    faults = ["--fault", "resize-filter=llama.cpp", "--fault", "resize-letterbox"]
+    faults += ["--fault", "pos-table-resample:unaligned"] if family == "qwen3_vl" else []
+    probe(checkpoint, *asked, *faults, "--dump", tmp_path / "expected")
+    expected, ours = Dump(tmp_path / "expected"), Dump(tmp_path / "ours")
+    pixels = np.fromfile(tmp_path / "ours" / "pixels.f32", "<f4")
+    assert np.abs(pixels - expected["pixels"].flatten()).max() < 1.01 * 2 / 255
+    for tap in ("vision.embed", "vision.layer.0.out", "pooled"):
+        assert np.median(row_errors(expected[tap], ours[tap])) < 0.01, tap
+    reference(checkpoint, "--inputs-from", tmp_path / "ours", "--floor", "f16", "--dump", tmp_path / "ref")
+    compare(tmp_path / "ref", tmp_path / "ours")
+
+
+@pytest.mark.real
+def test_wrong_calls_leave_the_earlier_dump(tmp_path, llama_cpp):
+    model, dump = write_model(MODELS / "llama", tmp_path / "model.gguf"), tmp_path / "dump"
+    llama_capture(model, "--prompt", "Hello.", "--dump", dump)
+    (tmp_path / "cut.gguf").write_bytes(model.read_bytes()[:-5000])
+    cases = {
+        "there is no such file": [tmp_path / "absent.gguf", "--prompt", "Hi."],
+        "can't load it as a model": [tmp_path / "cut.gguf", "--prompt", "Hi."],
+        "either --prompt or --inputs-from": [model],
+        "--image needs --mmproj": [model, "--prompt", "Hi.", "--image", PORTRAIT],
+        "can't load it as this model's tower": [model, "--prompt", "Hi.", "--image", PORTRAIT, "--mmproj", model],
+        "--ubatch-size wants a number": [model, "--prompt", "Hi.", "--ubatch-size", "0"],
+        "has no ids.i32": [model, "--inputs-from", tmp_path],
+        "would replace the dump": [model, "--inputs-from", dump],
+        "--temperature is not an option": [model, "--temperature"],
+    }
+    for message, arguments in cases.items():
+        assert message in llama_capture(*arguments, "--dump", dump, expect=2).stderr
+    assert len(Dump(dump)["layer.0.out"]) == len(Dump(dump)["ids"]) > 3

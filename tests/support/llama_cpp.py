@@ -1,0 +1,44 @@
+"""The real llama.cpp: installs it, builds llama-capture against it, and runs both."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from .files import ROOT
+from .programs import _process
+
+PACKAGE = "llama.cpp=9222"
+NO_INSTALLER = "install micromamba, or set LLAMA_CPP_PREFIX to where `cmake --install` put llama.cpp"
+
+
+def install():
+    """Gives the prefix: LLAMA_CPP_PREFIX, or else conda-forge's build under scratch/."""
+    if given := os.environ.get("LLAMA_CPP_PREFIX"):
+        return Path(given).resolve()
+    prefix = ROOT / "scratch" / "llama.cpp"
+    if not (finished := prefix / f".{PACKAGE}").exists():
+        assert shutil.which("micromamba"), f"these tests need llama.cpp: {NO_INSTALLER}"
+        shutil.rmtree(prefix, ignore_errors=True)
+        command = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
+        done = subprocess.run([*command, "--channel", "conda-forge", PACKAGE], capture_output=True, text=True)
+        if done.returncode != 0 and "download" in done.stderr.lower():
+            pytest.skip(f"NOT TESTED: the download of {PACKAGE} was refused: {done.stderr[-500:]}")
+        assert done.returncode == 0, done.stdout + done.stderr
+        finished.touch()
+    return prefix
+
+
+def build(prefix):
+    subprocess.run([ROOT / "capture" / "llama_cpp" / "build.sh", prefix], check=True)
+
+
+def llama_capture(*arguments, expect=0):
+    return _process(ROOT / "target" / "release" / "llama-capture", arguments, expect, {})
+
+
+def quantize(prefix, source, target, kind):
+    subprocess.run([prefix / "bin" / "llama-quantize", source, target, kind], check=True, capture_output=True)
+    return target
