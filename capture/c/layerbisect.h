@@ -98,7 +98,8 @@ static inline int lb__is_one_of(const char *name, const char *const *patterns) {
 static inline const char *lb__site(const char *tap) { return strncmp(tap, "decode.", 7) == 0 ? tap + 7 : tap; }
 
 static inline int lb__is_tap(const char *name) {
-    static const char *const picture[] = {"pixels", "vision.embed", "vision.layer.#.out", "pooled", "deepstack.#", NULL};
+    static const char *const picture[] = {"pixels", "vision.embed", "vision.layer.#.out",
+                                          "pooled", "deepstack.#",  NULL};
     static const char *const token[] = {"ids",         "embed",      "positions", "layer.#.attn", "layer.#.mlp",
                                         "layer.#.out", "final_norm", "logits",    "argmax",       NULL};
     return lb__is_one_of(name, picture) || lb__is_one_of(lb__site(name), token);
@@ -240,7 +241,8 @@ static inline lb__tap *lb__entry(layerbisect_dump *dump, const char *name, layer
     return tap;
 }
 
-static inline int lb__write_tap(layerbisect_dump *dump, const lb__tap *tap, int is_new, const void *data, size_t count) {
+static inline int lb__write_tap(layerbisect_dump *dump, const lb__tap *tap, int is_new, const void *data,
+                                size_t count) {
     char file[64];
     snprintf(file, sizeof file, "%.47s.%.4s", tap->name, lb__suffixes[tap->type]);
     return lb__write(dump, file, is_new, data, count * lb__sizes[tap->type]);
@@ -261,7 +263,8 @@ static inline int lb__write_manifest(layerbisect_dump *dump) {
     size_t index, length, room = 128 * (dump->tap_count + 1);
     char *text = (char *)malloc(room);
     if (!text) return lb__fail(dump, "manifest.json", "out of memory");
-    length = (size_t)snprintf(text, room, "{\"format\": \"layerbisect-dump\", \"version\": 1, \"precision\": %s, \"shapes\": {",
+    length = (size_t)snprintf(text, room,
+                              "{\"format\": \"layerbisect-dump\", \"version\": 1, \"precision\": %s, \"shapes\": {",
                               dump->precision);
     for (index = 0; index < dump->tap_count; index++) {
         const lb__tap *tap = &dump->taps[index];

@@ -9,8 +9,8 @@ wanted=${1:-${LLAMA_CPP_PREFIX:-}}
 if [ -n "$wanted" ]; then
     places=("$wanted")
 else
-    places=("$(pkg-config --variable=prefix llama 2>/dev/null || true)" "${CONDA_PREFIX:-}" /opt/homebrew /usr/local /usr)
-    places+=("$root/scratch/llama.cpp")
+    places=("$(pkg-config --variable=prefix llama 2>/dev/null || true)" "${CONDA_PREFIX:-}")
+    places+=(/opt/homebrew /usr/local /usr "$root/scratch/llama.cpp")
 fi
 prefix=
 for place in "${places[@]}"; do

@@ -59,7 +59,8 @@ void Engine::load_vision() {
     settings.cb_eval = Recorder::on_node;
     settings.cb_eval_user_data = &recorder_;
     vision_.reset(mtmd_init_from_file(options_.mmproj.c_str(), model_.get(), settings));
-    require(vision_ && mtmd_support_vision(vision_.get()), options_.mmproj + ": llama.cpp can't load it as this model's tower");
+    require(vision_ && mtmd_support_vision(vision_.get()),
+            options_.mmproj + ": llama.cpp can't load it as this model's tower");
     recorder_.pixel_layout = PixelLayout(options_.mmproj);
 }
 
@@ -87,10 +88,14 @@ const char *Engine::precision() const {
     if (type.empty()) return nullptr;
     switch (std::atoi(type.c_str())) {
         case LLAMA_FTYPE_ALL_F32:  // the KV cache is f16 even then
-        case LLAMA_FTYPE_MOSTLY_F16: return "f16";
-        case LLAMA_FTYPE_MOSTLY_BF16: return "bf16";
-        case LLAMA_FTYPE_MOSTLY_Q8_0: return "q8";
-        default: return "q4";
+        case LLAMA_FTYPE_MOSTLY_F16:
+            return "f16";
+        case LLAMA_FTYPE_MOSTLY_BF16:
+            return "bf16";
+        case LLAMA_FTYPE_MOSTLY_Q8_0:
+            return "q8";
+        default:
+            return "q4";
     }
 }
 
@@ -105,10 +110,12 @@ void Engine::run() {
         done += span.ids.size();
     }
     show_progress(done, rows());
-    if (const auto pixels = recorder_.pixel_layout.packed(); !pixels.empty()) recorder_.append("pixels", pixels.data(), pixels.size(), 1);
+    if (const auto pixels = recorder_.pixel_layout.packed(); !pixels.empty())
+        recorder_.append("pixels", pixels.data(), pixels.size(), 1);
     if (context_) decode();
     recorder_.close();
-    if (context_ && !recorder_.saw_layers()) std::fputs("note: this model's graph has no l_out nodes, so no layer was dumped\n", stderr);
+    if (context_ && !recorder_.saw_layers())
+        std::fputs("note: this model's graph has no l_out nodes, so no layer was dumped\n", stderr);
 }
 
 void Engine::encode(Span &span) {
@@ -127,7 +134,8 @@ void Engine::record_inputs(const Span &span) {
             const float *values = &span.rows[row * input_width_ + set * width_];
             rows.insert(rows.end(), values, values + width_);
         }
-        recorder_.append(set == 0 ? "pooled" : "deepstack." + std::to_string(set - 1), rows.data(), span.ids.size(), width_);
+        recorder_.append(set == 0 ? "pooled" : "deepstack." + std::to_string(set - 1), rows.data(), span.ids.size(),
+                         width_);
         if (set == 0 && context_) recorder_.append("embed", rows.data(), span.ids.size(), width_);
     }
 }
@@ -137,14 +145,16 @@ void Engine::feed(const Span &span) {
     const bool sees_ahead = span.chunk && mtmd_decode_use_non_causal(vision_.get(), span.chunk);
     if (sees_ahead) llama_set_causal_attn(context_.get(), false);
     const size_t step = static_cast<size_t>(options_.ubatch);
-    for (size_t start = 0; start < span.ids.size(); start += step) feed_batch(span, start, std::min(step, span.ids.size() - start));
+    for (size_t start = 0; start < span.ids.size(); start += step)
+        feed_batch(span, start, std::min(step, span.ids.size() - start));
     if (sees_ahead) llama_set_causal_attn(context_.get(), true);
 }
 
 // Asks for the logits of every row, or the last layer would keep only some. mtmd's own helper asks for none.
 void Engine::feed_batch(const Span &span, size_t start, size_t count) {
     std::vector<llama_pos> positions;  // M-RoPE models read four planes for image rows; all else reads the first
-    for (const auto &plane : span.planes) positions.insert(positions.end(), plane.data() + start, plane.data() + start + count);
+    for (const auto &plane : span.planes)
+        positions.insert(positions.end(), plane.data() + start, plane.data() + start + count);
     positions.resize(4 * count);
     std::vector<int8_t> wanted(count, 1);
     llama_batch batch{};

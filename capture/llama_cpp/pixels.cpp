@@ -44,7 +44,8 @@ std::vector<float> PixelLayout::packed() const {
 }
 
 // One line of the patch in the given column of patches.
-void PixelLayout::append_line(const Crop &crop, size_t channel, size_t y, size_t column, std::vector<float> &out) const {
+void PixelLayout::append_line(const Crop &crop, size_t channel, size_t y, size_t column,
+                              std::vector<float> &out) const {
     const float *line = &crop.planes[(channel * crop.height + y) * crop.width + column * patch_];
     out.insert(out.end(), line, line + patch_);
 }

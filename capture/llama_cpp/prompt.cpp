@@ -10,8 +10,8 @@ namespace {
 
 std::vector<llama_token> ids_of(const llama_model *model, const std::string &text, bool add_start) {
     std::vector<llama_token> ids(text.size() + 8);
-    const int count = llama_tokenize(llama_model_get_vocab(model), text.data(), static_cast<int>(text.size()), ids.data(),
-                                     static_cast<int>(ids.size()), add_start, true);
+    const int count = llama_tokenize(llama_model_get_vocab(model), text.data(), static_cast<int>(text.size()),
+                                     ids.data(), static_cast<int>(ids.size()), add_start, true);
     ids.resize(static_cast<size_t>(std::max(count, 0)));
     return ids;
 }
@@ -76,7 +76,8 @@ mtmd::input_chunks_ptr split_at_pictures(const Options &options, const std::stri
     mtmd::input_chunks_ptr chunks(mtmd_input_chunks_init());
     const mtmd_input_text input{text.c_str(), !options.raw, true};
     const int failure = mtmd_tokenize(vision, chunks.get(), &input, pictures.c_ptr().data(), options.images.size());
-    require(failure != 1, "--prompt must have one " + std::string(mtmd_default_marker()) + " for each --image, or none");
+    require(failure != 1,
+            "--prompt must have one " + std::string(mtmd_default_marker()) + " for each --image, or none");
     require(failure == 0, "--image: llama.cpp can't preprocess the pictures");
     return chunks;
 }
@@ -111,7 +112,8 @@ std::vector<std::vector<float>> read_image_rows(const Options &options, const ll
     for (int set = 0; rows > 0 && set < llama_model_n_embd_inp(model) / width; set++) {
         const std::string name = set == 0 ? "pooled.f32" : "deepstack." + std::to_string(set - 1) + ".f32";
         sets.push_back(read_tap<float>(options, name, rows * static_cast<size_t>(width)));
-        require(!sets.back().empty(), options.inputs_from + ": has no " + name + "; dump it with --taps inputs or more");
+        require(!sets.back().empty(),
+                options.inputs_from + ": has no " + name + "; dump it with --taps inputs or more");
     }
     return sets;
 }
@@ -154,7 +156,8 @@ Prompt read_inputs(const Options &options, const llama_model *model) {
     const auto positions = read_tap<llama_pos>(options, "positions.i32", 3 * ids.size());
     const bool has_picture = !read_tap<float>(options, "pooled.f32").empty();
     const llama_token image_id = has_picture ? placeholder(options, model) : LLAMA_TOKEN_NULL;
-    const auto sets = read_image_rows(options, model, static_cast<size_t>(std::count(ids.begin(), ids.end(), image_id)));
+    const auto sets =
+        read_image_rows(options, model, static_cast<size_t>(std::count(ids.begin(), ids.end(), image_id)));
     require(has_picture != sets.empty(), options.inputs_from + ": no id is the image placeholder; pass --image-token");
 
     Prompt prompt;
@@ -162,15 +165,18 @@ Prompt read_inputs(const Options &options, const llama_model *model) {
     const size_t width = static_cast<size_t>(llama_model_n_embd(model));
     for (size_t row = 0, image_row = 0; row < ids.size(); row++) {
         const bool is_image = ids[row] == image_id;
-        if (prompt.spans.empty() || prompt.spans.back().is_image != is_image) prompt.spans.emplace_back().is_image = is_image;
+        if (prompt.spans.empty() || prompt.spans.back().is_image != is_image)
+            prompt.spans.emplace_back().is_image = is_image;
         Span &span = prompt.spans.back();
         span.ids.push_back(ids[row]);
         for (size_t plane = 0; plane < 3; plane++) {
-            span.planes[plane].push_back(positions.empty() ? static_cast<llama_pos>(row) : positions[plane * ids.size() + row]);
+            span.planes[plane].push_back(positions.empty() ? static_cast<llama_pos>(row)
+                                                           : positions[plane * ids.size() + row]);
             prompt.next_position = std::max(prompt.next_position, span.planes[plane].back() + 1);
         }
         if (!is_image) continue;
-        for (const auto &set : sets) span.rows.insert(span.rows.end(), set.data() + image_row * width, set.data() + (image_row + 1) * width);
+        for (const auto &set : sets)
+            span.rows.insert(span.rows.end(), set.data() + image_row * width, set.data() + (image_row + 1) * width);
         image_row++;
     }
     return prompt;

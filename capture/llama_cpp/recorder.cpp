@@ -11,11 +11,8 @@ namespace {
 
 // llama.cpp calls the node of layer N `name-N`. Where one tensor has several names, it keeps the last.
 const std::map<std::string, std::string> TEXT_NODES = {
-    {"embd", "embed"},
-    {"inp_scaled", "embed"},
-    {"model.input_embed", "embed"},
-    {"l_out", "layer.#.out"},
-    {"result_norm", "final_norm"},
+    {"embd", "embed"},        {"inp_scaled", "embed"},       {"model.input_embed", "embed"},
+    {"l_out", "layer.#.out"}, {"result_norm", "final_norm"},
 };
 const std::map<std::string, std::string> BLOCK_NODES = {{"attn_out", "layer.#.attn"}, {"ffn_out", "layer.#.mlp"}};
 const std::map<std::string, std::string> TOWER_NODES = {
@@ -32,7 +29,8 @@ std::string look_up(const std::map<std::string, std::string> &nodes, const std::
     std::string tap = found->second;
     const size_t mark = tap.find('#');
     // Views and copies of a node are called `name-N (view)`.
-    if ((mark == std::string::npos) != layer.empty() || layer.find_first_not_of("0123456789") != std::string::npos) return "";
+    if ((mark == std::string::npos) != layer.empty() || layer.find_first_not_of("0123456789") != std::string::npos)
+        return "";
     return layer.empty() ? tap : tap.replace(mark, 1, layer);
 }
 

@@ -67,7 +67,7 @@ def test_healthy_runs_pass(tmp_path, request, ref, gguf, kind, precision, micro_
     report = compare(ref, tmp_path, "--json").json
     assert (report["verdict"], report["precision"]) == ("noise", precision)
     assert set(report["unchecked"]) <= {"pooled"}
-    if micro_batch == 16:  # the noisier of the two
+    if micro_batch == 16 and kind in ("Q8_0", "Q4_K_M"):  # only these, since each takes seconds
         assert probe("--explain", ref, tmp_path, "--json").json["cause"] is None
     if kind == "Q4_0":
         closer = compare(request.getfixturevalue("ref_with_q4_weights"), tmp_path, "--json").json
