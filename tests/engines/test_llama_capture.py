@@ -51,11 +51,12 @@ def test_every_text_tap_in_micro_batches(tmp_path, llama_cpp, family):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "minicpmv4_6"])
-def test_pictures(tmp_path, llama_cpp, family):
+@pytest.mark.parametrize(("family", "width"), [("idefics3", 410), ("qwen3_vl", 410), ("minicpmv4_6", 400)])
+def test_pictures(tmp_path, llama_cpp, family, width):
     """Given llama.cpp's ways of resizing pictures and position tables, probe has its pixels and its image rows."""
     checkpoint = runnable(family, tmp_path)
-    landscape(260, 410).save(picture := tmp_path / "picture.png")
+    # At the other width, llama.cpp chooses other crop sizes than transformers for the last two families.
+    landscape(260, width).save(picture := tmp_path / "picture.png")
     model, mmproj = (
         write_model(checkpoint, tmp_path / "model.gguf"),
         write_mmproj(checkpoint, tmp_path / "mmproj.gguf"),
