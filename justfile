@@ -24,6 +24,14 @@ test *args: build
 test-real *args: build
     pytest -m real "$@"
 
+# Install the last commit as a wheel, with pip from git and with cargo, and run each with the checkout gone
+test-install *args: build
+    pytest tests/install/check_install.py "$@"
+
+# Build a wheel of probe, compare and reference into dist/
+wheel:
+    uv build --wheel
+
 # Hold every fixture at --chunk 64 to its golden; --remake makes the goldens anew, and other flags go to probe
 gate *args: build
     python -m fixtures.gate "$@"
