@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ def run(*command: object) -> tuple[dict[str, Any], float]:
     return json.loads(done.stdout), time.perf_counter() - start
 
 
+@cache
 def smolvlm() -> str:
     """A folder, so that neither side waits for the network."""
     return str(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns=["*/*"]))
