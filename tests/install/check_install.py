@@ -91,7 +91,7 @@ def test_pip_install_from_git(tmp_path, checkout, venv, builders):
 
 
 def test_cargo_install_needs_only_rust(tmp_path, checkout):
-    # cc has to work: Rust links through it, and a crate under the HTML macros assembles one file with it.
+    # cc has to work: Rust links through it, and psm, a crate under npyz, assembles one file with it.
     (refusing := tmp_path / "refusing").mkdir()
     for name in ("python", "python3", "c++", "g++", "clang++", "cmake"):
         (refusing / name).symlink_to(shutil.which("false"))
