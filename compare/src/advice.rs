@@ -153,7 +153,7 @@ fn after_pass(report: &Report) -> String {
     } else if !has(|tap| tap.site >= Site::FinalNorm) {
         "What was dumped is fine. Add final_norm and argmax to cover the rest of the model."
     } else if report.verdict == Verdict::Noise && report.precision.is_quantised() {
-        "Quantisation can hide small bugs. `probe --explain` looks under the noise, and `reference --weights` removes most of it."
+        "Quantisation can hide small bugs. `probe --explain` looks under the noise, of which a reference made with `--weights` leaves little."
     } else if !has(|tap| tap.decode) {
         "Nothing to fix here. Decode steps (--decode N), a longer prompt and other picture sizes test more."
     } else {

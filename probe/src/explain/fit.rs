@@ -64,16 +64,18 @@ impl<'a> Fitter<'a> {
             [value].into_iter().chain(forms.iter().skip(1).map(move |&form| Setting { form, ..value }))
         });
         let is_inside = !scope.is_empty() || matches!(fault.edit, Edit::Patches(_)) && self.starts_after_pixels();
-        let mut extents = vec![is_inside.then(|| scope.clone())];
-        if self.thorough
-            && scope.len() > 1
-            && !matches!(fault.values, Values::Rows(_) | Values::Chunk | Values::Offset(_))
-        {
-            extents.extend(scope.iter().map(|&layer| Some([layer].into())));
-        }
-        let injection =
-            |setting| extents.iter().map(move |layers| Injection { fault, setting, layers: layers.clone() });
-        settings.flat_map(injection).collect()
+        let in_single_layers = |setting: Setting| match fault.values {
+            _ if !self.thorough || scope.len() < 2 => false,
+            Values::None | Values::Names(_) => true,
+            Values::Scale(scale) => scale.usual.contains(&setting.number),
+            Values::Rows(_) | Values::Chunk | Values::Offset(_) => false,
+        };
+        let injections = |setting| {
+            let singles = scope.iter().filter(move |_| in_single_layers(setting)).map(|&layer| Some([layer].into()));
+            let extents = [is_inside.then(|| scope.clone())].into_iter().chain(singles);
+            extents.map(move |layers| Injection { fault, setting, layers })
+        };
+        settings.flat_map(injections).collect()
     }
 
     fn starts_after_pixels(&self) -> bool {

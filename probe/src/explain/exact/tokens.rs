@@ -92,8 +92,9 @@ fn whitespace(model: &Model, reference: &[i64], ours: &[i64]) -> Option<Option<R
         let at = shared.map_or(0, |((at, c), _)| at + c.len_utf8());
         let blank = |text: &str| text[at..].chars().take_while(|c| c.is_whitespace()).collect::<String>();
         let before = &reference[reference.floor_char_boundary(at.saturating_sub(24))..at];
+        let place = if before.is_empty() { "where they first differ".into() } else { format!("after {before:?}") };
         let evidence = format!(
-            "Both prompts read the same apart from whitespace: after {before:?} the reference has {:?} and the port {:?}.",
+            "Both prompts read the same apart from whitespace: {place} the reference has {:?} and the port {:?}.",
             blank(&reference),
             blank(&ours)
         );
