@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use indicatif::ProgressBar;
 use layerbisect_dump::Site;
 
+use super::evidence::quantile;
 use super::extent::{Finding, spread};
 use super::fit::Fitter;
 use super::lab::Lab;
@@ -70,7 +71,7 @@ impl Diagnosis {
     fn loud(&self, lab: &Lab) -> impl Iterator<Item = usize> {
         // A fault can make its step chaotic, so that no replay reproduces it closely. It still explains the step.
         let is_mostly_explained = |step: usize| {
-            let energy = |faults: &Faults| lab.remainder(step, faults).map_or(0.0, |left| left.energy);
+            let energy = |faults: &Faults| lab.energy(&[step], faults);
             self.excess(lab, step) < 2.0 && energy(&self.faults()) < 0.02 * energy(&Faults::default())
         };
         self.examined.iter().copied().filter(move |&step| self.excess(lab, step) > 1.0 && !is_mostly_explained(step))
@@ -104,11 +105,15 @@ impl Diagnosis {
             }
             Outcome::Nothing => return false,
         };
-        self.tie.take_if(|(ids, _)| proved.0.iter().any(|injection| ids.contains(&injection.fault.id)));
         for (member, injection) in proved.0.iter().enumerate() {
             let waiting = Faults(proved.0[member + 1..].to_vec());
             self.findings.push(spread(lab, injection.clone(), panel, &self.examined, &self.faults().and(&waiting)));
         }
+        if proved.0.len() == 1 && self.last_finding_is_a_sliver(lab) {
+            self.findings.pop();
+            return false;
+        }
+        self.tie.take_if(|(ids, _)| proved.0.iter().any(|injection| ids.contains(&injection.fault.id)));
         // Where two faults share layers, the first was placed without knowing the second's extent.
         for index in (0..self.findings.len() - 1).filter(|_| self.findings.len() > 1).collect::<Vec<_>>() {
             let Finding { injection, steps } = self.findings.remove(index);
@@ -116,6 +121,24 @@ impl Diagnosis {
             self.findings.insert(index, finding);
         }
         true
+    }
+
+    /// The other layers show how much of the allowed noise this port really has. If the finding's steps stay well above
+    /// that, by more than it took away, it is only the part of an unknown bug that happens to look like it.
+    fn last_finding_is_a_sliver(&self, lab: &Lab) -> bool {
+        let Some(Finding { injection, steps }) = self.findings.last() else { return false };
+        let (with, mut others) = (self.faults(), self.alike(lab, steps[0]));
+        let without = with.those(|other| other.to_string() != injection.to_string());
+        others.retain(|step| !steps.contains(step));
+        let level = |steps: &[usize]| {
+            let left = steps.iter().filter_map(|&step| lab.quick_remainder(step, &with));
+            quantile(&left.map(|left| left.level as f32).collect::<Vec<_>>(), 0.5)
+        };
+        if others.len() < 2 {
+            return false;
+        }
+        let (rise, left) = (level(steps) / level(&others), lab.energy(steps, &with) / lab.energy(steps, &without));
+        rise > 1.15 && left * (1.0 - rise.powi(-2)) > 1.0 - left
     }
 
     /// The examined steps that can have the same faults as this one.

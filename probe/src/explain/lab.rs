@@ -170,6 +170,11 @@ impl<'a> Lab<'a> {
         if left.excess < 0.7 { Some(left) } else { self.remainder(step, faults) }
     }
 
+    /// The squared error that is left in these steps.
+    pub fn energy(&self, steps: &[usize], faults: &Faults) -> f64 {
+        steps.iter().filter_map(|&step| self.quick_remainder(step, faults)).map(|left| left.energy).sum()
+    }
+
     fn with_healthy_noise(&self, step: usize, faults: &Faults) -> Option<Replay> {
         let healthy = self.replay(step, &Faults::default(), self.draws_for_rows(step))?;
         let exact = self.comparable(step, faults, 0)?.exact;

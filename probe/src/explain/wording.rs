@@ -37,10 +37,7 @@ pub fn replayed_cause(lab: &Lab, finding: &Finding, all: &Faults, others: &Fault
             format!("{tap} has the first NaN or Inf, in row {row}. On the port's own input the step {replay}.");
         return cause(injection, lab.model(), 1.0, evidence);
     }
-    let energy = |faults| {
-        finding.steps.iter().filter_map(|&step| lab.quick_remainder(step, faults)).map(|left| left.energy).sum::<f64>()
-    };
-    let explained = (1.0 - energy(all) / energy(others)).clamp(0.0, 1.0);
+    let explained = (1.0 - lab.energy(&finding.steps, all) / lab.energy(&finding.steps, others)).clamp(0.0, 1.0);
     let share = format!("{}%", (1000.0 * explained).floor() / 10.0);
     let place = match &finding.steps[1..] {
         [] => tap.to_string(),
