@@ -97,7 +97,7 @@ def test_a_cache_without_the_recurrent_state_is_not_repeatable(tmp_path):
     probe("--decode", 4, "--dump", tmp_path / "healthy")
     errors = row_errors(Dump(tmp_path / "healthy")["layer.2.out"], Dump(tmp_path / "served")["layer.2.out"])
     assert errors[:-1].max() < 1e-4 < 1e-2 < errors[-1]
-    probe("--decode", 4, *fault, "--dump", tmp_path / "alone")
+    probe("--decode", 4, "--fault", f"prefix-cache-state-missing={run['rows'] - 1}@2", "--dump", tmp_path / "alone")
     assert_match(tmp_path / "served", tmp_path / "alone")
 
 
