@@ -48,9 +48,9 @@ fixtures *args:
 full-size *args: build
     python bench/full_size.py "$@"
 
-# Run a benchmark of bench/, such as accuracy; further arguments go to it
-bench name *args: build
-    python -m "bench.$1" "${@:2}"
+# Measure speed; or run one of accuracy, compare_speed and probe_speed, with the further arguments
+bench *args: build
+    for name in ${1:-compare_speed probe_speed}; do python -m "bench.$name" "${@:2}"; done
 
 # Regenerate docs/faults.md from the registry
 docs: build

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,9 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = " ".join(["The quick brown fox jumps over the lazy dog."] * 10) + " Why"  # 109 rows with the template
 PROBE = [RELEASE / "probe", "--json"]
 SCRIPT = [sys.executable, Path(__file__).with_name("transformers_script.py")]
+REFERENCE = Path(sys.executable).with_name("reference")
+
+Run = tuple[dict[str, Any], float]
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,12 @@ class Row:
     speed_up: float
 
 
-def run(*command: object) -> tuple[dict[str, Any], float]:
+def run(*command: object, code: int = 0) -> Run:
     """What the command prints, and the seconds that its whole process takes."""
     start = time.perf_counter()
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
-    if done.returncode != 0:
-        sys.exit(done.stderr)
+    if done.returncode != code:
+        sys.exit(done.stderr or done.stdout)
     return json.loads(done.stdout), time.perf_counter() - start
 
 
@@ -52,10 +55,12 @@ def whole_process(work: str, flags: list[object], repeats: int) -> Row:
     (expected, _), (ours, _) = pairs[0]
     if ours["rows_argmax"] != expected["rows_argmax"]:
         sys.exit(f"{work}: the two sides chose different tokens, so they did not do the same work")
+    return timed_row(f"SmolVLM, {work}, {ours['rows']} rows, whole process", pairs)
+
+
+def timed_row(work: str, pairs: list[tuple[Run, Run]]) -> Row:
     baseline, probe = (min(seconds for _, seconds in side) for side in zip(*pairs, strict=True))
-    return Row(
-        f"SmolVLM, {work}, {ours['rows']} rows, whole process", f"{baseline:.2f} s", f"{probe:.2f} s", baseline / probe
-    )
+    return Row(work, f"{baseline:.2f} s", f"{probe:.2f} s", baseline / probe)
 
 
 def text(repeats: int) -> Row:
@@ -84,12 +89,29 @@ def prefill(repeats: int) -> Row:
     )
 
 
+def explain(work: str, fault: str | None, repeats: int) -> Row:
+    request = [smolvlm(), "--prompt", PROMPT]
+    with tempfile.TemporaryDirectory() as folder:
+        ref, ours = Path(folder, "ref"), Path(folder, "ours")
+        subprocess.run([REFERENCE, *request, "--dump", ref], check=True, capture_output=True)
+        run(*PROBE, *request, "--dtype", "bf16", "--dump", ours, *(["--fault", fault] if fault else []))
+        (ours / "manifest.json").unlink()
+        command = [*PROBE, "--explain", ref, ours, "--precision", "bf16"]
+        pairs = [(run(*SCRIPT, *request), run(*command, code=1 if fault else 0)) for _ in range(repeats)]
+    _, (report, _) = pairs[0]
+    if [cause["id"] for cause in report["causes"]] != ([fault] if fault else []):
+        sys.exit(f"--explain is wrong about {work}, so its time means nothing")
+    return timed_row(f"SmolVLM, `--explain` on {work}, beside one run of the script", pairs)
+
+
 # Each measurement, and the speed-up that is its goal.
 WORKS: dict[str, tuple[Callable[[int], Row], float]] = {
     "text": (text, 6),
     "tiles": (tiles, 1.15),
     "decode": (decode, 1.3),
     "prefill": (prefill, 1),
+    "explain": (partial(explain, "a bf16 port with a wrong rope base", "rope-theta"), 1),
+    "explain-healthy": (partial(explain, "a healthy bf16 port", None), 1),
 }
 
 

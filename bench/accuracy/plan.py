@@ -44,7 +44,8 @@ def plan(model: str, seed: int, probe_faults: list[str]) -> list[Recipe]:
         return Recipe(name, kind, source, bugs, random.choice([0, 0, 0, 64]), ("default", *extra))
 
     patched = {name: bug for name, bug in BUGS.items() if model in bug.models}
-    unwritten = [fault for fault in probe_faults if fault not in BUGS]
+    # The real model gets no picture, and probe refuses a fault of the cache's key without one.
+    unwritten = [fault for fault in probe_faults if fault not in BUGS and not (is_real and fault in _UNPROVABLE)]
     # A few faults come from probe as well, in forms and with values that the patches may lack.
     twice = Random(f"{seed} {model}").sample([fault for fault in probe_faults if fault in patched], 1 if is_real else 5)
     return [

@@ -14,17 +14,17 @@ from .programs import reference
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-def run_guide(page, folder):
-    """Gives the names that the Python blocks defined.
+def run_guide(page, folder, start=""):
+    """Runs the page from the text `start` on, and gives the names that the Python blocks defined.
 
     A `sh` command must exit 0, or as its `# exit N` says. The lines of a `text` block must be in what the block before
     it printed, with `...` standing for anything. A `c` block is saved under the name in its first line.
     """
     for shared in ("fixtures", "capture"):
         (folder / shared).symlink_to(ROOT / shared)
-    names, printed = {}, ""
+    names, printed, text = {}, "", (ROOT / "docs" / page).read_text()
     with chdir(folder):
-        for language, code in BLOCK.findall((ROOT / "docs" / page).read_text()):
+        for language, code in BLOCK.findall(text, text.index(start)):
             if language == "sh":
                 printed = "".join(map(_run, code.replace("\\\n", "").splitlines()))
             elif language == "python":

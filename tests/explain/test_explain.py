@@ -1,0 +1,128 @@
+"""`probe --explain` as a user meets it: its report, its files and its errors."""
+
+import json
+import re
+import shutil
+import stat
+import subprocess
+
+import numpy as np
+import pytest
+from support import MODELS, ROOT, Dump, edited_checkpoint, probe, reference, row_errors
+from support.guides import run_guide
+
+BLOCKS = ["--taps", "layers,layer.*.attn,layer.*.mlp"]
+LOST_CHANNELS = [5, 6, 40]
+
+
+@pytest.fixture(scope="module")
+def ref(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("explain") / "ref"
+    reference(*BLOCKS, "--dump", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def lost_channels(tmp_path_factory):
+    """A bare dump by transformers of a checkpoint whose layer 2 never writes some channels of its MLP's output."""
+
+    def lose(weights):
+        [name] = [name for name in weights if name.endswith("language_model.layers.2.mlp.down_proj.weight")]
+        weights[name][LOST_CHANNELS] = 0
+
+    folder = tmp_path_factory.mktemp("lost")
+    model = edited_checkpoint("minicpmv4_7", folder / "model", tensors=lose)
+    reference(model, *BLOCKS, "--floor", "none", "--dump", folder / "ours")
+    (folder / "ours" / "manifest.json").unlink()
+    return folder / "ours"
+
+
+def explain(ref, ours, *flags, expect=1):
+    return probe("--explain", ref, ours, "--json", *flags, expect=expect).json
+
+
+def bare_port(folder, *flags):
+    probe("--dump", folder, *flags)
+    (folder / "manifest.json").unlink()
+    return folder
+
+
+def test_a_bug_outside_the_catalogue_gets_its_block_rows_and_channels(ref, lost_channels):
+    report = explain(ref, lost_channels, "--precision", "f32")
+    assert (report["cause"], report["causes"], report["tap"]) == (None, [], "layer.2.mlp")
+    step = report["step"]
+    assert (step["tap"], step["block"], step["channels"]) == ("layer.2.mlp", "mlp", LOST_CHANNELS)
+    assert step["rows"] == list(range(len(Dump(ref)["ids"])))
+
+
+def test_repro_writes_the_step_as_private_npy_files(ref, lost_channels, tmp_path):
+    explain(ref, lost_channels, "--repro", tmp_path / "repro")
+    written = {file.stem: np.load(file) for file in (tmp_path / "repro").iterdir()}
+    truth = Dump(ref)
+    assert row_errors(truth["layer.1.out"] + truth["layer.2.attn"], written["input"]).max() < 1e-4
+    assert row_errors(truth["layer.2.mlp"], written["expected"]).max() < 1e-4
+    assert written["actual"].tobytes() == (lost_channels / "layer.2.mlp.f32").read_bytes()
+    assert np.array_equal(written["positions"], truth["positions"])
+    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "repro").iterdir()} == {0o600}
+
+
+def test_two_faults_are_named_with_their_values_and_layers(ref, tmp_path):
+    faults = ["--fault", "activation=relu@1-2", "--fault", "rope-theta=300@7"]
+    report = explain(ref, bare_port(tmp_path / "ours", *faults, "--dtype", "bf16"))
+    found = [(cause["id"], cause["value"], cause["layers"]) for cause in report["causes"]]
+    assert found == [("activation", "relu", [1, 2]), ("rope-theta", pytest.approx(300, rel=0.05), [7])]
+    assert report["cause"] == report["causes"][0]
+
+
+def test_the_chunk_size_is_found_and_the_printed_flag_makes_the_same_mistake(ref, tmp_path):
+    ours = bare_port(tmp_path / "ours", "--fault", "chunk-conv-state-dropped", "--chunk", 45)
+    cause = explain(ref, ours)["cause"]
+    assert (cause["id"], cause["value"]) == ("chunk-conv-state-dropped", 45)
+    [flag] = re.findall(r"`probe --fault (\S+)`", cause["evidence"])
+    again = bare_port(tmp_path / "again", "--fault", flag)
+    assert (again / "final_norm.f32").read_bytes() == (ours / "final_norm.f32").read_bytes()
+
+
+def test_a_quantised_port_without_precision_gets_a_hint_and_no_name(ref, tmp_path):
+    report = explain(ref, bare_port(tmp_path / "ours", "--dtype", "q4"))
+    assert report["cause"] is None
+    assert "--precision q4" in report["next"]
+
+
+def test_the_ports_manifest_is_no_evidence(ref, tmp_path):
+    probe("--fault", "gqa-tiled", "--dump", tmp_path / "broken")
+    probe("--dump", tmp_path / "healthy")
+    shutil.copy(tmp_path / "broken" / "manifest.json", tmp_path / "healthy")
+    assert explain(ref, tmp_path / "healthy", expect=0)["cause"] is None
+
+
+def test_a_reference_that_names_no_model_needs_one(ref, tmp_path):
+    bare = shutil.copytree(ref, tmp_path / "ref")
+    manifest = json.loads((bare / "manifest.json").read_text())
+    del manifest["model"]
+    (bare / "manifest.json").write_text(json.dumps(manifest))
+    ours = bare_port(tmp_path / "ours", "--fault", "gate-up-swapped@4")
+    assert "probe MODEL --explain" in probe("--explain", bare, ours, expect=2).stderr
+    assert explain(bare, ours, MODELS / "minicpmv4_7")["cause"]["id"] == "gate-up-swapped"
+
+
+def test_the_page_of_faults_is_the_registrys():
+    assert probe("--list-faults=markdown").stdout == (ROOT / "docs" / "faults.md").read_text(), "run ./dev docs"
+
+
+def test_the_readme_shows_the_demos_own_output():
+    def without_figures(text):
+        """Rounding depends on the processor, and so does whether chunks change the last bit."""
+        return " ".join(re.sub(r"[\d.]+(%|x\b| flips| times)|█|(?m:^(Match|Noise):.*)", "", text).split())
+
+    demo = subprocess.run([ROOT / "docs" / "demo.sh"], capture_output=True, text=True, check=True).stdout
+    shown = re.search(r"```console\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "qk-norm-missing in layers 3, 7" in shown
+    for excerpt in shown.split("\n[...]\n"):
+        assert without_figures(excerpt) in without_figures(demo)
+
+
+@pytest.mark.real
+def test_the_readmes_hunt_on_a_real_model(smolvlm, tmp_path):
+    run_guide("../README.md", tmp_path, start="## Next: a real model")
+    assert "rope-theta" in (tmp_path / "report.html").read_text()

@@ -1,0 +1,92 @@
+"""A quick part of `./dev bench accuracy`: ports made by patching transformers, dumped bare."""
+
+import pytest
+from support import ROOT
+
+from bench.accuracy.bugs import BUGS
+from bench.accuracy.make import make
+from bench.accuracy.score import score
+
+PROGRAMS = ROOT / "target" / "release"
+SEED = 7
+PRECISIONS = ["f32", "bf16", "q4"]
+HEALTHY = ["transformers-chunk-0", "transformers-chunk-37"]
+FAULTS = {
+    "minicpmv4_7": [
+        "slice-markers-missing",
+        "tower-slices-unmasked",
+        "positions-hw-swapped.inside",
+        "qk-norm-missing",
+        "delta-heads-tiled",
+        "chunk-recurrent-state-dropped",
+        "head-tied",
+    ],
+    "qwen3_vl": ["pixel-mean-std", "deepstack-skipped", "positions-1d", "decode-delta-lost", "rope-theta", "window"],
+}
+OUTSIDE = {
+    "minicpmv4_7": ["merge-by-columns", "conv-kernel-reversed", "norm-weights-mixed-up"],
+    "qwen3_vl": ["tower-biases-lost", "last-head-unwritten", "mask-sees-next-row"],
+}
+
+
+def ports(by_model):
+    return [(model, name) for model, names in by_model.items() for name in names]
+
+
+@pytest.fixture(scope="module")
+def scored(tmp_path_factory):
+    """Scores one port, and gives its case and the answers of compare and explain."""
+    folder, cases = tmp_path_factory.mktemp("accuracy"), {}
+    for model in FAULTS:
+        names = HEALTHY + FAULTS[model] + OUTSIDE[model]
+        made = make(folder, SEED, PROGRAMS / "probe", [model], PRECISIONS, lambda it, names=names: it.name in names)
+        cases |= {(model, case.name, case.precision, case.view): case for case in made.cases}
+
+    def run(model, name, precision, view="default"):
+        [result] = score(folder, [cases[model, name, precision, view]], PROGRAMS)
+        assert not (folder / result.case.ours / "manifest.json").exists()
+        return result.case, result.answers["compare"], result.answers["explain"]
+
+    return run
+
+
+def named(answer):
+    assert answer.error is None, answer.command
+    return [cause["id"] for cause in answer.causes]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("model", "name"), ports(dict.fromkeys(FAULTS, HEALTHY)))
+def test_a_healthy_port_passes(scored, model, name, precision):
+    _, compared, explained = scored(model, name, precision)
+    assert (compared.code, explained.code, named(explained)) == (0, 0, [])
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+@pytest.mark.parametrize(("model", "name"), ports(FAULTS))
+def test_a_fault_is_located_and_named(scored, model, name, precision):
+    case, compared, explained = scored(model, name, precision)
+    assert (compared.code, compared.tap) == (1, case.first_tap)
+    assert (explained.code, explained.tap, named(explained)) == (1, case.first_tap, [BUGS[name].id])
+
+
+@pytest.mark.parametrize(("model", "name"), [("minicpmv4_7", "delta-heads-tiled"), ("qwen3_vl", "deepstack-skipped")])
+@pytest.mark.parametrize(("precision", "view"), [("q4", "default"), ("bf16", "argmax")])
+def test_a_gross_fault_is_named_from_weak_evidence(scored, model, name, precision, view):
+    _, _, explained = scored(model, name, precision, view)
+    assert (explained.code, named(explained)) == (1, [name])
+
+
+@pytest.mark.parametrize("name", ["rope-theta", "window"])
+def test_the_value_and_the_layers_are_found(scored, name):
+    case, _, explained = scored("qwen3_vl", name, "bf16")
+    [injected], [cause] = case.injected, explained.causes
+    assert cause["value"] == pytest.approx(injected.value, rel=0.1)
+    assert cause["layers"] == injected.layers
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+@pytest.mark.parametrize(("model", "name"), ports(OUTSIDE))
+def test_a_bug_outside_the_catalogue_is_located_and_gets_no_name(scored, model, name, precision):
+    case, _, explained = scored(model, name, precision)
+    assert (explained.code, explained.tap, named(explained)) == (1, case.first_tap, [])
