@@ -20,7 +20,7 @@ test *args: build
     cargo test --release --locked --workspace
     pytest -m "not real" "$@"
 
-# Run the tests on real weights and real engines; arguments go to pytest
+# Run the tests on real weights and engines, which need micromamba, chromium and ffmpeg; arguments go to pytest
 test-real *args: build
     pytest -m real "$@"
 

@@ -1,6 +1,5 @@
 """probe decodes every kind of picture to the same bytes as Pillow."""
 
-import shutil
 import struct
 import subprocess
 import zlib
@@ -123,7 +122,6 @@ def test_a_gif_is_played_as_pillow_plays_it(tmp_path, options):
 
 
 @pytest.mark.real
-@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="NOT TESTED: ffmpeg is not installed")
 def test_a_video_file_through_ffmpeg(tmp_path):
     encode = ["ffmpeg", "-v", "error", "-f", "lavfi", "-i", "testsrc=duration=3:size=160x128:rate=10", "a: b.mp4"]
     subprocess.run([*encode[:-1], f"file:{encode[-1]}"], cwd=tmp_path, check=True)
