@@ -104,6 +104,16 @@ def test_flips_are_judged_by_their_margins_not_their_number(judge_text, text_ref
     assert place(clear) == ("diverged", "argmax", by_margin[-1], "isolated-rows")
 
 
+@pytest.mark.parametrize(("rows", "expected"), [([40], "noise"), (range(40, 56), "diverged")])
+def test_one_row_may_be_several_times_the_floors_worst(judge_text, text_ref, text_taps, rows, expected):
+    """As a healthy 8-bit SmolVLM's is, in the layer that gives some tokens huge activations."""
+    floor = Dump(text_ref).manifest["floors"]["q8"]["layer.1.out"]
+    sizes = np.full(len(text_taps["ids"]), floor["median"])
+    sizes[list(rows)] = 6 * floor["max"]
+    taps = only(text_taps, "ids") | {"layer.1.out": noisy(text_taps["layer.1.out"], sizes)}
+    assert judge_text(taps, "--precision", "q8")["verdict"] == expected
+
+
 def test_agreement_is_flat_or_falls(judge_text, text_taps):
     argmax, rows = text_taps["argmax"], np.arange(len(text_taps["ids"]))
     flat, falling = (judge_text({"argmax": argmax + wrong}) for wrong in (rows % 2, rows >= 60))

@@ -4,7 +4,7 @@
 //! compared rank by rank: the typical row with the floor's median, the worst sixth with its 90th percentile, and the
 //! worst few rows with its maximum. The fewer rows a statistic rests on, the more room it gets.
 
-use layerbisect_dump::{Spread, Tap};
+use layerbisect_dump::{Part, Site, Spread, Tap};
 
 use crate::floors::Floors;
 use crate::metrics::{quantile, sorted};
@@ -13,6 +13,13 @@ use crate::{FloorSource, Pattern, RowKind, RowLayout, Status, TapFloor, TapRepor
 
 /// Errors up to this are f32 rounding.
 pub(super) const F32_ROUNDING: f64 = 1e-4;
+
+/// The most that the worst row of one healthy run is expected to exceed another's by.
+const HEAVIEST_TAIL: f64 = 4.0;
+
+/// This few rows among that many are judged more leniently.
+const LONE_ROWS: usize = 2;
+const MANY_ROWS: usize = 32;
 
 /// One statistic of the port's errors, beside what a port exactly as noisy as the floor would show.
 #[derive(Debug, Clone, Copy)]
@@ -38,9 +45,18 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
     };
     let groups = [RowKind::Text, RowKind::Image, RowKind::AfterImage]
         .map(|kind| (kind, sorted(present().filter(|&row| group(row) == kind).map(|row| errors[row]))));
+    // A block's output can be small in one row, and amplifies what that row brings. A lone row that matters shows in `out`.
+    let is_judged_later = match tap.site {
+        Site::Layer(layer, Part::Attn | Part::Mlp) => {
+            let out = Site::Layer(layer, Part::Out).tap(tap.decode);
+            report.floor > F32_ROUNDING && floors.pair.sides().all(|side| side.views.contains_key(&out))
+        }
+        _ => false,
+    };
     let tests: Vec<_> = groups
         .iter()
         .flat_map(|group| tests(&group.1, floor.of(group.0)).into_iter().map(move |test| (test, group)))
+        .filter(|(test, group)| !(is_judged_later && test.rows <= LONE_ROWS && group.1.len() >= MANY_ROWS))
         .collect();
     report.excess = tests.iter().map(|(test, _)| test.seen / test.expected).fold(0.0, f64::max);
     match tests.iter().filter(|(test, _)| test.seen > test.limit).max_by_key(|(test, _)| test.rows) {
@@ -95,8 +111,11 @@ pub(super) fn headroom(median: f64) -> f64 {
 fn tests(sorted: &[f32], floor: Spread) -> Vec<Test> {
     let n = sorted.len();
     // The heavier the floor's tail, the further the worst row of another run can exceed this run's.
-    let tail = (floor.max / floor.median).clamp(1.2, 4.0);
+    let own_tail = (floor.max / floor.median).clamp(1.2, HEAVIEST_TAIL);
     let test = |seen: f64, level: f64, rows: usize, sample: usize| {
+        // A trained layer that gives some tokens huge activations is very steep for a token on the verge of them.
+        // Whether rounding pushes it is luck, so the floor's one run may show nothing of a long prompt's worst rows.
+        let tail = if sample <= LONE_ROWS && n >= MANY_ROWS { HEAVIEST_TAIL } else { own_tail };
         let expected = level * (floor.max * tail / level).powf((sample as f64).powf(-0.75));
         Test { seen, expected, limit: (headroom(floor.median) * expected).max(F32_ROUNDING), rows }
     };
