@@ -24,7 +24,7 @@ FAULTS = {
     "qwen3_vl": ["pixel-mean-std", "deepstack-skipped", "positions-1d", "decode-delta-lost", "rope-theta", "window"],
 }
 OUTSIDE = {
-    "minicpmv4_7": ["merge-by-columns", "conv-kernel-reversed", "norm-weights-mixed-up"],
+    "minicpmv4_7": ["merge-by-columns", "conv-kernel-reversed", "norm-weights-mixed-up", "scores-soft-capped"],
     "qwen3_vl": ["tower-biases-lost", "last-head-unwritten", "mask-sees-next-row"],
 }
 
@@ -90,3 +90,8 @@ def test_the_value_and_the_layers_are_found(scored, name):
 def test_a_bug_outside_the_catalogue_is_located_and_gets_no_name(scored, model, name, precision):
     case, _, explained = scored(model, name, precision)
     assert (explained.code, explained.tap, named(explained)) == (1, case.first_tap, [])
+
+
+def test_a_soft_cap_does_not_pass_for_a_wrong_scale_in_heavy_noise(scored):
+    _, _, explained = scored("minicpmv4_7", "scores-soft-capped", "q4")
+    assert named(explained) == []

@@ -9,7 +9,7 @@ use super::evidence::quantile;
 use super::extent::{Finding, spread};
 use super::fit::Fitter;
 use super::lab::Lab;
-use super::search::{OVERFLOW, Outcome, Search};
+use super::search::{NEARLY_ALL, OVERFLOW, Outcome, Search};
 use crate::faults::{self, Faults, Injection};
 use crate::tensors::to_host;
 
@@ -109,7 +109,7 @@ impl Diagnosis {
             let waiting = Faults(proved.0[member + 1..].to_vec());
             self.findings.push(spread(lab, injection.clone(), panel, &self.examined, &self.faults().and(&waiting)));
         }
-        if proved.0.len() == 1 && self.last_finding_is_a_sliver(lab) {
+        if proved.0.len() == 1 && self.last_finding_is_a_mimic(lab) {
             self.findings.pop();
             return false;
         }
@@ -123,22 +123,27 @@ impl Diagnosis {
         true
     }
 
-    /// The other layers show how much of the allowed noise this port really has. If the finding's steps stay well above
-    /// that, by more than it took away, it is only the part of an unknown bug that happens to look like it.
-    fn last_finding_is_a_sliver(&self, lab: &Lab) -> bool {
+    /// One step can pass the proof by luck, so a fault that leaves much of the error is tested again on what it spread to.
+    fn last_finding_is_a_mimic(&self, lab: &Lab) -> bool {
         let Some(Finding { injection, steps }) = self.findings.last() else { return false };
-        let (with, mut others) = (self.faults(), self.alike(lab, steps[0]));
+        let with = self.faults();
         let without = with.those(|other| other.to_string() != injection.to_string());
+        let left = lab.energy(steps, &with) / lab.energy(steps, &without);
+        let fits_each_row = || lab.contrast(&steps[..steps.len().min(3)], &with, &without).fits_each_row();
+        left > 1.0 - NEARLY_ALL && (self.is_a_sliver(lab, steps, left) || !fits_each_row())
+    }
+
+    /// The other layers show how much of the allowed noise this port really has. A fault whose steps stay well above
+    /// that, by more than it took away, is only the part of an unknown bug that happens to look like it.
+    fn is_a_sliver(&self, lab: &Lab, steps: &[usize], left: f64) -> bool {
+        let (with, mut others) = (self.faults(), self.alike(lab, steps[0]));
         others.retain(|step| !steps.contains(step));
         let level = |steps: &[usize]| {
             let left = steps.iter().filter_map(|&step| lab.quick_remainder(step, &with));
             quantile(&left.map(|left| left.level as f32).collect::<Vec<_>>(), 0.5)
         };
-        if others.len() < 2 {
-            return false;
-        }
-        let (rise, left) = (level(steps) / level(&others), lab.energy(steps, &with) / lab.energy(steps, &without));
-        rise > 1.15 && left * (1.0 - rise.powi(-2)) > 1.0 - left
+        let rise = level(steps) / level(&others);
+        others.len() >= 2 && rise > 1.15 && left * (1.0 - rise.powi(-2)) > 1.0 - left
     }
 
     /// The examined steps that can have the same faults as this one.

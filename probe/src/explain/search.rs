@@ -18,6 +18,9 @@ const MOST_FAULTS: usize = 3;
 /// What may be left after a fault that only explains part of the error, in units of the noise.
 const PLAIN_NOISE: f64 = 1.5;
 
+/// A fault that takes away this share of the error is no mere likeness of the bug.
+pub const NEARLY_ALL: f64 = 0.95;
+
 /// No rounding makes a row's error this many times its noise.
 const SURELY_WRONG: f32 = 15.0;
 
@@ -163,7 +166,8 @@ impl Search<'_> {
     /// Whether the port has this member's signature, at full size and clear of the noise.
     fn is_needed(&self, set: &Faults, member: usize) -> bool {
         let contrast = self.lab.contrast(self.panel, &self.known.and(set), &self.known.and(&set.without(member)));
-        let explains_nearly_all = || self.energy(set) <= self.energy(&set.without(member)).map(|before| 0.05 * before);
+        let explains_nearly_all =
+            || self.energy(set) <= self.energy(&set.without(member)).map(|before| (1.0 - NEARLY_ALL) * before);
         contrast.clearance() >= CLEARANCE
             && (contrast.ratio() - 1.0).abs() <= 0.1 + 2.5 * contrast.uncertainty()
             && (contrast.fits_each_row() || explains_nearly_all())
