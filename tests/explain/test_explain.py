@@ -126,3 +126,10 @@ def test_the_readme_shows_the_demos_own_output():
 def test_the_readmes_hunt_on_a_real_model(smolvlm, tmp_path):
     run_guide("../README.md", tmp_path, start="## Next: a real model")
     assert "rope-theta" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("dtype", ["f32", "q8"])
+@pytest.mark.parametrize("fault", ["f16-overflow=65000@1", "delta-l2-mean"])
+def test_two_faults_that_both_give_nan_are_told_apart(ref, tmp_path, fault, dtype):
+    report = explain(ref, bare_port(tmp_path / "ours", "--fault", fault, "--dtype", dtype), "--precision", dtype)
+    assert [cause["id"] for cause in report["causes"]] == [fault.split("=")[0]]

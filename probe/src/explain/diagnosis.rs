@@ -162,12 +162,13 @@ impl Diagnosis {
         progress.set_message("looking under the noise");
         let level =
             |diagnosis: &Self, step| lab.quick_remainder(step, &diagnosis.faults()).map_or(0.0, |left| left.level);
-        // Where the port is far more exact than its precision, nothing is hidden.
+        // Where the port is far more exact than its precision, nothing is hidden. Where it blows up, anything would fit.
         let mut steps: Vec<usize> =
             self.examined.iter().copied().filter(|&step| self.excess(lab, step) > 0.1).collect();
         // A port that has one proved fault will be dumped again, and a faint second one can wait for that.
         let is_clean = |diagnosis: &Self| !has_bug && diagnosis.findings.is_empty();
         let budget = |diagnosis: &Self| if is_clean(diagnosis) { SCREENING_COST } else { SCREENING_COST / 20.0 };
+        steps.retain(|&step| first_non_finite(lab, step).is_none());
         let kinds: BTreeSet<Vec<usize>> = steps.iter().map(|&step| self.alike(lab, step)).collect();
         for mut panel in kinds {
             panel.retain(|step| steps.contains(step));
@@ -189,15 +190,20 @@ impl Diagnosis {
     /// NaN or Inf is an overflow, unless some other fault makes the replay blow up too.
     fn explain_non_finite(&mut self, lab: &Lab) {
         let Some(&step) = self.examined.last().filter(|&&step| first_non_finite(lab, step).is_some()) else { return };
-        let blows_up = |faults: &Faults| lab.exact(step, faults).is_some_and(|rows| !non_finite_rows(&rows).is_empty());
         let (known, panel) = (self.faults(), [step]);
-        if blows_up(&known) {
+        if lab.exact(step, &known).is_some_and(|rows| !non_finite_rows(&rows).is_empty()) {
             return;
         }
         let fitter = Fitter::new(lab, &panel, &known);
         let fixed = faults::all().filter(|fault| matches!(fault.values, faults::Values::None));
-        let culprit =
-            fixed.flat_map(|fault| fitter.first_guesses(fault)).find(|guess| blows_up(&known.with(guess.clone())));
+        // Blowing up is not enough: it must do so in the port's row, or come nearer in the rows that are finite.
+        let reproduces = |faults: &Faults| {
+            let first = lab.exact(step, faults).and_then(|rows| non_finite_rows(&rows).first().copied());
+            first == first_non_finite(lab, step)
+                || first.is_some() && lab.loss(&panel, faults) < lab.loss(&panel, &known)
+        };
+        let mut guesses = fixed.flat_map(|fault| fitter.first_guesses(fault));
+        let culprit = guesses.find(|guess| reproduces(&known.with(guess.clone())));
         let overflow = || {
             let fault = faults::all().find(|fault| fault.id == OVERFLOW)?;
             let layers = lab.steps[step].to.site.layer().map(|layer| [layer].into());

@@ -1,5 +1,6 @@
 //! Looks for the faults that reproduce a panel of steps, and names none unless it has proved them.
 
+use super::diagnosis::first_non_finite;
 use super::evidence::Remainder;
 use super::fit::{Fitter, Trial, edges};
 use super::lab::Lab;
@@ -64,7 +65,9 @@ impl Search<'_> {
             return self.against_rivals(alone, &ranked);
         }
         // Beside a larger fault, the one that gains most may only be a stand-in, so the second best gets a turn too.
-        let openings = ranked.iter().take(if self.is_loud && !thorough { 2 } else { 0 });
+        // A step that blows up is chaotic, and any second fault would take some of what is left.
+        let is_steady = self.panel.iter().all(|&step| first_non_finite(self.lab, step).is_none());
+        let openings = ranked.iter().take(if self.is_loud && is_steady && !thorough { 2 } else { 0 });
         let worth_building_on = self.energy(&Faults::default()).map(|before| 0.8 * before);
         let openings = openings.map(|opening| Faults(vec![opening.injection.clone()]));
         let mut sets = openings.filter(|set| self.energy(set) < worth_building_on).filter_map(|set| self.extend(set));

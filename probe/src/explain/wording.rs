@@ -30,7 +30,9 @@ pub fn replayed_cause(lab: &Lab, finding: &Finding, all: &Faults, others: &Fault
         first_non_finite(lab, first).filter(|_| injection.fault.id == OVERFLOW || contrast.clearance() < 6.0)
     {
         let replay = match injection.fault.id {
-            OVERFLOW => "stays finite in f32, with any other fault too. A row that is masked whole would look the same",
+            OVERFLOW => {
+                "stays finite in f32, and no other fault blows up like it. A row that is masked whole would look the same"
+            }
             _ => "is finite in f32, and doing the same makes it overflow too",
         };
         let evidence =
