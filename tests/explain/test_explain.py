@@ -129,7 +129,13 @@ def test_the_readmes_hunt_on_a_real_model(smolvlm, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "q8"])
-@pytest.mark.parametrize("fault", ["f16-overflow=65000@1", "delta-l2-mean"])
+@pytest.mark.parametrize("fault", ["f16-overflow=32768@1", "delta-l2-mean"])
 def test_two_faults_that_both_give_nan_are_told_apart(ref, tmp_path, fault, dtype):
     report = explain(ref, bare_port(tmp_path / "ours", "--fault", fault, "--dtype", dtype), "--precision", dtype)
     assert [cause["id"] for cause in report["causes"]] == [fault.split("=")[0]]
+
+
+def test_a_later_layer_that_is_all_nan_gets_no_name(ref, tmp_path):
+    report = explain(ref, bare_port(tmp_path / "ours", "--fault", "f16-overflow=65000@1"))
+    assert (report["tap"], report["causes"]) == ("layer.1.out", [])
+    assert "f16-overflow and delta-l2-mean fit equally well" in report["next"]

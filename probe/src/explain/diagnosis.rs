@@ -7,7 +7,7 @@ use layerbisect_dump::Site;
 
 use super::evidence::quantile;
 use super::extent::{Finding, spread};
-use super::fit::Fitter;
+use super::fit::{Fitter, Trial};
 use super::lab::Lab;
 use super::search::{NEARLY_ALL, OVERFLOW, Outcome, Search};
 use crate::faults::{self, Faults, Injection};
@@ -191,19 +191,31 @@ impl Diagnosis {
     fn explain_non_finite(&mut self, lab: &Lab) {
         let Some(&step) = self.examined.last().filter(|&&step| first_non_finite(lab, step).is_some()) else { return };
         let (known, panel) = (self.faults(), [step]);
-        if lab.exact(step, &known).is_some_and(|rows| !non_finite_rows(&rows).is_empty()) {
+        let blows_up = |faults: &Faults| lab.exact(step, faults).is_some_and(|rows| !non_finite_rows(&rows).is_empty());
+        if blows_up(&known) {
             return;
         }
         let fitter = Fitter::new(lab, &panel, &known);
         let fixed = faults::all().filter(|fault| matches!(fault.values, faults::Values::None));
-        // Blowing up is not enough: it must do so in the port's row, or come nearer in the rows that are finite.
-        let reproduces = |faults: &Faults| {
-            let first = lab.exact(step, faults).and_then(|rows| non_finite_rows(&rows).first().copied());
-            first == first_non_finite(lab, step)
-                || first.is_some() && lab.loss(&panel, faults) < lab.loss(&panel, &known)
+        let guesses = fixed.flat_map(|fault| fitter.first_guesses(fault));
+        let rival = fitter.best_of(guesses.filter(|guess| blows_up(&known.with(guess.clone()))));
+        // Blowing up is not enough: it must fit the port's finite rows better, or put NaN just where the port has it.
+        let healthy_loss = lab.loss(&panel, &known);
+        let has_same_nan = |rival: &Trial| {
+            // All NaN says little, so the fault must also start where a mistake in shared code would.
+            let Injection { fault, layers, .. } = &rival.injection;
+            let starts_here = layers.as_ref().and_then(BTreeSet::first) == fault.layers_in(lab.model()).first();
+            let sides = lab.exact(step, &known.with(rival.injection.clone())).zip(lab.ours(step));
+            starts_here && sides.is_some_and(|(replay, (ours, _))| replay.isnan().equal(&ours.isnan()))
         };
-        let mut guesses = fixed.flat_map(|fault| fitter.first_guesses(fault));
-        let culprit = guesses.find(|guess| reproduces(&known.with(guess.clone())));
+        let culprit = match rival {
+            Some(rival) if rival.loss < healthy_loss || has_same_nan(&rival) => Some(rival.injection),
+            Some(rival) if rival.loss == healthy_loss => {
+                self.tie.get_or_insert((vec![OVERFLOW, rival.injection.fault.id], vec![step]));
+                return;
+            }
+            _ => None,
+        };
         let overflow = || {
             let fault = faults::all().find(|fault| fault.id == OVERFLOW)?;
             let layers = lab.steps[step].to.site.layer().map(|layer| [layer].into());
