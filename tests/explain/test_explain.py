@@ -74,6 +74,11 @@ def test_two_faults_are_named_with_their_values_and_layers(ref, tmp_path):
     assert report["cause"] == report["causes"][0]
 
 
+def test_a_gross_fault_in_some_layers_does_not_hide_a_faint_one_in_all(ref, tmp_path):
+    ours = bare_port(tmp_path / "ours", "--fault", "activation=gelu_tanh", "--fault", "qk-norm-missing")
+    assert [cause["id"] for cause in explain(ref, ours)["causes"]] == ["activation", "qk-norm-missing"]
+
+
 def test_the_chunk_size_is_found_and_the_printed_flag_makes_the_same_mistake(ref, tmp_path):
     ours = bare_port(tmp_path / "ours", "--fault", "chunk-conv-state-dropped", "--chunk", 45)
     cause = explain(ref, ours)["cause"]

@@ -128,9 +128,11 @@ impl Diagnosis {
         let Some(Finding { injection, steps }) = self.findings.last() else { return false };
         let with = self.faults();
         let without = with.those(|other| other.to_string() != injection.to_string());
+        // A step that is still loud holds another bug, and says nothing about this one.
+        let steps = &Vec::from_iter(steps.iter().copied().filter(|&step| self.excess(lab, step) <= 1.0));
         let left = lab.energy(steps, &with) / lab.energy(steps, &without);
         let fits_each_row = || lab.contrast(&steps[..steps.len().min(3)], &with, &without).fits_each_row();
-        left > 1.0 - NEARLY_ALL && (self.is_a_sliver(lab, steps, left) || !fits_each_row())
+        !steps.is_empty() && left > 1.0 - NEARLY_ALL && (self.is_a_sliver(lab, steps, left) || !fits_each_row())
     }
 
     /// The other layers show how much of the allowed noise this port really has. A fault whose steps stay well above

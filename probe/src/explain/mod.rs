@@ -20,7 +20,7 @@ use anyhow::Result;
 use layerbisect_compare::{Explanation, Pair, PrecisionSource, Report, Side, Status, Verdict};
 use layerbisect_dump::{Precision, Site};
 
-use crate::faults::Faults;
+use crate::faults::{Edit, Faults};
 use crate::models::Model;
 use crate::progress;
 use diagnosis::Diagnosis;
@@ -42,7 +42,11 @@ pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&P
     }
     let port = Port::new(model, pair, Side::Ours, report)?;
     let replayer = Replayer::new(&port);
-    let stories = if port.ids == port.reference_ids { vec![Vec::new()] } else { exact::tokens::stories(&port) };
+    let mut stories = if port.ids == port.reference_ids { vec![Vec::new()] } else { exact::tokens::stories(&port) };
+    // Right pixels clear the picture itself, whatever the ids suggest.
+    if report.tap_report(Site::Pixels.into()).is_some_and(|pixels| pixels.status <= Status::Noise) {
+        stories.retain(|story| !story.iter().any(|found| matches!(found.injection.fault.edit, Edit::Picture(_))));
+    }
     let mut recognised = likeliest_story(&replayer, &stories, report.precision);
     let given = picture_faults(&recognised);
 
