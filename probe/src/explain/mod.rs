@@ -44,7 +44,7 @@ pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&P
     let replayer = Replayer::new(&port);
     let mut stories = if port.ids == port.reference_ids { vec![Vec::new()] } else { exact::tokens::stories(&port) };
     // Right pixels clear the picture itself, whatever the ids suggest.
-    if report.tap_report(Site::Pixels.into()).is_some_and(|pixels| pixels.status <= Status::Noise) {
+    if report.tap_report(Site::Pixels).is_some_and(|pixels| pixels.status <= Status::Noise) {
         stories.retain(|story| !story.iter().any(|found| matches!(found.injection.fault.edit, Edit::Picture(_))));
     }
     let mut recognised = likeliest_story(&replayer, &stories, report.precision);
