@@ -8,7 +8,7 @@ use crate::capture::Mistake;
 use crate::floors::Floors;
 use crate::measure::Measured;
 use crate::pair::Aligned;
-use crate::text::{self, tap_list};
+use crate::text::{self, EXPLAIN_COMMAND, tap_list};
 use crate::{FloorSource, Options, Pair, Pattern, PrecisionSource, Report, Status, Verdict, judge};
 
 /// No 16-bit arithmetic gets a whole layer this close.
@@ -109,7 +109,7 @@ fn next(report: &Report, context: &Context) -> String {
     );
     match (report.verdict, report.tap, context.mistakes.first()) {
         (Verdict::Diverged, Some(tap), _) => {
-            let explain = format!("`probe --explain {reference} {ours}{}` names the cause.", flags(context.options));
+            let explain = format!("{EXPLAIN_COMMAND} {reference} {ours}{}` names the cause.", flags(context.options));
             let hint = quantisation_hint(report, context);
             let check =
                 format!("{} {}.", if hint.is_some() { "If not, check" } else { "Check" }, suspects(report, tap));

@@ -5,27 +5,34 @@
 
 mod advice;
 mod capture;
+mod choices;
 mod ci;
+mod command;
 mod floors;
 mod judge;
+mod layout;
 mod locate;
 mod measure;
 mod metrics;
 mod options;
+mod origin;
 mod pair;
 mod pattern;
 mod render;
 mod report;
 mod scene;
-mod text;
+#[doc(hidden)]
+pub mod text;
 
-pub use ci::{CiOptions, run};
+pub use ci::CiOptions;
+pub use command::run;
 pub use floors::{FloorSource, TapFloor};
+pub use layout::{RowKind, RowLayout};
 pub use locate::compare;
 pub use metrics::spread;
 pub use options::Options;
 pub use pair::{Pair, Rows, Side};
-pub use pattern::{Pattern, RowKind, RowLayout};
+pub use pattern::Pattern;
 pub use render::{emit, print_error};
 pub use report::{
     Agreement, Cause, CauseValue, Choice, Explanation, Parting, PrecisionSource, Report, Status, Step, TapReport,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use layerbisect_dump::{Part, Precision, Site, Stage, Tap};
+use layerbisect_dump::{Precision, Site, Stage, Tap};
 
 use crate::capture::{self, Mistake};
 use crate::floors::Floors;
@@ -11,10 +11,7 @@ use crate::judge::{self, Judged};
 use crate::measure::Measured;
 use crate::pair::Aligned;
 use crate::scene::Scene;
-use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, advice, text};
-
-/// A failure began at the tap before it only if that already had this share of its excess over the floor.
-const CONTINUOUS: f64 = 0.25;
+use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, advice, origin, text};
 
 /// Compares every tap that both dumps have. Fails if the reference holds NaN or Inf.
 pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
@@ -100,11 +97,12 @@ fn decide(report: &mut Report, floors: Floors, measured: &Measured) {
     let non_finite = taps.iter().position(|tap| tap.first_non_finite().is_some());
     // After a tap that was taken wrongly, a failure can't be placed, and may be the same mistake again.
     let is_placeable = |&failed: &usize| first(Status::Mistapped).is_none_or(|mistapped| failed < mistapped);
-    let Some(failed) = first(Status::Diverged).filter(is_placeable).or(non_finite) else {
+    // Positions are made from no other tap.
+    let positions = taps.iter().position(|tap| tap.tap == Site::Positions.into() && tap.status == Status::Diverged);
+    let Some(failed) = first(Status::Diverged).filter(is_placeable).or(positions).or(non_finite) else {
         return report.conclude(without_failure(taps));
     };
-    let origin =
-        origin_at_f32(report, floors, measured, failed).unwrap_or_else(|| report.taps[origin(taps, failed)].clone());
+    let origin = origin::of(report, floors, measured, failed);
     let onset = judge::onset(&origin, &report.layout);
     let failed = report.taps[failed].tap;
     for tap in report.taps.iter_mut().filter(|tap| tap.tap == origin.tap && tap.tap != failed) {
@@ -131,39 +129,4 @@ fn without_failure(taps: &[TapReport]) -> Verdict {
         Some(Status::Noise) => Verdict::Noise,
         _ => Verdict::Inconclusive,
     }
-}
-
-/// A small fault crosses the limit some layers after it began. Follows the raised error back to its start.
-fn origin(taps: &[TapReport], failed: usize) -> usize {
-    let mut origin = failed;
-    if taps[failed].noise.is_none() && taps[failed].tap.site != Site::Argmax
-        || taps[failed].first_non_finite().is_some()
-    {
-        return origin;
-    }
-    let upstream = taps[..failed].iter().enumerate().rev();
-    for (index, earlier) in
-        upstream.filter(|(_, earlier)| earlier.noise.is_some() && earlier.tap.decode == taps[failed].tap.decode)
-    {
-        let is_branch = matches!(earlier.tap.site, Site::Layer(_, Part::Attn | Part::Mlp) | Site::Deepstack(_));
-        if earlier.status <= Status::Noise
-            && judge::is_suspect(earlier)
-            && earlier.excess > CONTINUOUS * taps[origin].excess
-        {
-            origin = index;
-        } else if !is_branch {
-            break;
-        }
-    }
-    origin
-}
-
-/// A port that was only assumed to round to bf16, but whose first layer is exact, is placed by f32's floors.
-fn origin_at_f32(report: &Report, floors: Floors, measured: &Measured, failed: usize) -> Option<TapReport> {
-    if !advice::looks_like_f32(report) || floors.healthy.is_some() {
-        return None;
-    }
-    let strict = judge::judge(Floors { precision: Precision::F32, ..floors }, measured).taps;
-    let first = strict.iter().position(|tap| tap.status == Status::Diverged)?;
-    Some(strict[origin(&strict, first)].clone()).filter(|origin| origin.tap <= report.taps[failed].tap)
 }

@@ -1,14 +1,15 @@
 //! The one pass over the data. Nothing here depends on the precision, so its result can be judged at several.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use layerbisect_dump::{Site, Tap};
 use rayon::prelude::*;
 
-use crate::judge::{Choices, first_parting};
-use crate::metrics::{BadReference, RowErrors, row_errors};
+use crate::choices::{Candidates, Choices, first_parting, prompt_candidates};
+use crate::metrics::{BadReference, RowErrors, non_finite_rows, row_errors};
 use crate::pair::{Aligned, View};
 use crate::{Parting, text};
 
@@ -24,6 +25,7 @@ pub(crate) struct Measured {
     pub non_finite: BTreeMap<Tap, RowErrors>,
     pub parting: Option<Parting>,
     same_length: bool,
+    prompt_candidates: OnceLock<Vec<Candidates>>,
 }
 
 impl Measured {
@@ -74,6 +76,14 @@ impl Measured {
         Ok(measured)
     }
 
+    /// The reference's candidates at every prompt row. Finding them among whole logits takes a pass of its own.
+    pub fn prompt_candidates(&self, reference: &Aligned) -> &[Candidates] {
+        match self.choices.get(&Site::Argmax.into()) {
+            Some(choices) if choices.candidates.len() == reference.rows => &choices.candidates,
+            _ => self.prompt_candidates.get_or_init(|| prompt_candidates(reference)),
+        }
+    }
+
     /// The rows of `tap` below this one had the same tokens fed on both sides.
     pub fn comparable_rows(&self, tap: Tap) -> usize {
         match self.parting {
@@ -99,16 +109,14 @@ impl Measured {
             }
             compared = Some(errors).filter(|_| rows > 0);
         }
-        // Measured against itself, a tap fails at its first row that is not finite.
-        Ok(match row_errors(ours, ours, usize::MAX) {
-            Ok(_) => compared.map_or(FloatTap::Unchecked, FloatTap::Compared),
-            Err(BadReference(row)) => {
-                let mut errors = compared.unwrap_or_default();
-                errors.relative.resize(errors.relative.len().max(row + 1), f32::NAN);
-                errors.relative[row] = f32::INFINITY;
-                FloatTap::NonFinite(errors)
-            }
-        })
+        let bad = non_finite_rows(ours);
+        if bad.is_empty() {
+            return Ok(compared.map_or(FloatTap::Unchecked, FloatTap::Compared));
+        }
+        let mut errors = compared.unwrap_or_default();
+        errors.relative.resize(errors.relative.len().max(ours.rows.end), f32::NAN);
+        bad.into_iter().for_each(|row| errors.relative[row] = f32::INFINITY);
+        Ok(FloatTap::NonFinite(errors))
     }
 }
 

@@ -3,7 +3,7 @@
 use layerbisect_dump::Tap;
 use serde::Serialize;
 
-use crate::spread;
+use crate::{RowKind, RowLayout, spread};
 
 /// A row this many times above the noise is wrong on its own; a lower one only among wrong neighbours.
 const STANDS_ALONE: f32 = 4.0;
@@ -25,37 +25,7 @@ pub enum Pattern {
     IsolatedRows,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum RowKind {
-    /// Text that no picture precedes.
-    Text,
-    Image,
-    /// Text that can attend to a picture.
-    AfterImage,
-}
-
-/// What the prompt's rows are.
-#[derive(Debug, Clone, Default)]
-pub struct RowLayout {
-    pub kinds: Vec<RowKind>,
-    /// The port's chunk size, where its manifest gives one.
-    pub chunk: Option<usize>,
-}
-
 impl RowLayout {
-    /// The kind of any tap's row. The tower's rows count as image rows.
-    pub fn kind(&self, tap: Tap, row: usize) -> RowKind {
-        match self.kinds.last() {
-            _ if !tap.site.is_per_token() => RowKind::Image,
-            Some(RowKind::Image | RowKind::AfterImage) if tap.decode => RowKind::AfterImage,
-            _ => self.kinds.get(row).copied().unwrap_or(RowKind::Text),
-        }
-    }
-
-    pub fn has_picture(&self) -> bool {
-        self.kinds.contains(&RowKind::Image)
-    }
-
     /// The first wrong row of `tap` and the pattern of all of them, or None if no error is above `noise`.
     ///
     /// `noise` is a level that few healthy rows exceed. Rows whose error is NaN are passed over.

@@ -204,9 +204,36 @@ impl Verdict {
             Self::Inconclusive => 3,
         }
     }
+
+    /// The status whose colour it takes.
+    pub(crate) fn status(self) -> Status {
+        match self {
+            Self::Match | Self::Noise => Status::Match,
+            Self::Inconclusive => Status::Unclear,
+            Self::Diverged => Status::Diverged,
+        }
+    }
+}
+
+impl Choice {
+    pub(crate) fn agrees(&self) -> bool {
+        self.ours == self.reference
+    }
+}
+
+impl Explanation {
+    /// `causes`, or `cause` where only that is set.
+    pub(crate) fn all_causes(&self) -> &[Cause] {
+        if self.causes.is_empty() { self.cause.as_slice() } else { &self.causes }
+    }
 }
 
 impl Report {
+    /// The float taps that were compared in some row.
+    pub(crate) fn float_taps(&self) -> Vec<&TapReport> {
+        self.taps.iter().filter(|tap| !tap.tap.site.is_integer() && tap.rows > 0).collect()
+    }
+
     pub(crate) fn exit_code(&self) -> u8 {
         self.gate.as_ref().map_or(self.verdict.exit_code(), |gate| u8::from(!gate.passed))
     }
@@ -241,6 +268,11 @@ impl TapReport {
 
     pub(crate) fn found(self, status: Status, detail: String) -> Self {
         Self { status, detail: Some(detail), ..self }
+    }
+
+    /// If so, `median` says little: it is of the finite rows alone.
+    pub(crate) fn is_mostly_non_finite(&self) -> bool {
+        2 * self.errors.iter().filter(|error| error.is_infinite()).count() > self.rows
     }
 
     /// The first row in which the port has NaN or Inf.

@@ -1,11 +1,15 @@
-//! Small pieces of wording that findings and renderers share.
+//! Small pieces of wording that findings, renderers and `probe` share. They are no part of the interface.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use layerbisect_dump::{Site, Tap};
 
+/// How the last sentence of `next` begins after a divergence. `probe --explain` leaves that sentence out.
+pub const EXPLAIN_COMMAND: &str = "`probe --explain";
+
 /// A relative error: a percentage where that reads well, else in exponent form.
-pub(crate) fn error(value: f64) -> String {
+pub fn error(value: f64) -> String {
     match value {
         0.0 => "0".to_owned(),
         _ if !(1e-4..100.0).contains(&value) => format!("{value:.1e}"),
@@ -53,7 +57,7 @@ pub(crate) fn tap_list(taps: impl IntoIterator<Item = Tap>) -> String {
 }
 
 /// Ascending numbers as `0-2,7`.
-pub(crate) fn ranges(numbers: &[usize]) -> String {
+pub fn ranges(numbers: &[usize]) -> String {
     let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
@@ -62,7 +66,7 @@ pub(crate) fn ranges(numbers: &[usize]) -> String {
 }
 
 /// The first few names, and how many more there are.
-pub(crate) fn some_of(names: &[String]) -> String {
+pub fn some_of(names: &[impl Borrow<str>]) -> String {
     const SHOWN: usize = 8;
     match names.split_at_checked(SHOWN) {
         Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),

@@ -127,9 +127,10 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// Whether `bytes` are a dump's manifest of any version, which a writer may replace.
-    pub(crate) fn recognises(bytes: &[u8]) -> bool {
-        parse_json(bytes).is_ok_and(|json| json["format"] == FORMAT || version_of(&json) == Some(VERSION))
+    /// Whether `bytes` are a dump's manifest of any version, which a writer may replace. A version alone says too little.
+    pub(crate) fn recognises(bytes: &[u8], is_beside_taps: bool) -> bool {
+        parse_json(bytes)
+            .is_ok_and(|json| json["format"] == FORMAT || is_beside_taps && version_of(&json) == Some(VERSION))
     }
 
     pub(crate) fn to_json(&self) -> serde_json::Result<Vec<u8>> {

@@ -57,7 +57,11 @@ impl NameMap {
         match matched.filter_map(|(rule, found)| Some((rule, found?))).next() {
             Some((rule, found)) => {
                 let number = found.get(1).map_or(Some(0), |number| number.as_str().parse::<u16>().ok())?;
-                Some((rule.slot(number)?, rule.dtype))
+                let slot = match (rule.slot(number)?, names::recognise(stem)) {
+                    (Slot::Tap(tap), Some(Slot::HiddenState(_))) => Slot::HiddenState(tap),
+                    (slot, _) => slot,
+                };
+                Some((slot, rule.dtype))
             }
             None => Some((names::recognise(stem)?, None)),
         }

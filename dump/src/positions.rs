@@ -16,49 +16,59 @@ struct Layout {
 pub(crate) fn three_planes(tensor: &Tensor, rows: Option<usize>) -> Option<Array2<i64>> {
     let values = tensor.to_i64();
     let mut readings: Vec<_> =
-        layouts(tensor, rows).into_iter().filter_map(|layout| read(&values, layout, rows)).collect();
+        layouts(tensor, &values, rows).into_iter().filter_map(|layout| read(&values, layout, rows)).collect();
     // The first of equally good readings wins, and `max_by_key` returns the last.
     readings.reverse();
     readings.into_iter().max_by_key(|planes| text_likeness(planes.view()))
 }
 
-/// The layouts that the size allows. One that fits exactly shuts out those that need padding: otherwise a wrong
-/// h or w plane could be explained away as the padding of a single plane.
-fn layouts(tensor: &Tensor, rows: Option<usize>) -> Vec<Layout> {
+/// The layouts that the size allows. One that fits exactly comes first, and shuts out a single padded plane: otherwise
+/// a wrong h or w plane could be explained away as its padding.
+fn layouts(tensor: &Tensor, values: &[i64], rows: Option<usize>) -> Vec<Layout> {
     let axes: Vec<usize> = tensor.shape().unwrap_or_default().iter().copied().filter(|&axis| axis != 1).collect();
     let stated = |layout: &Layout| match axes[..] {
         [first, last] => layout.planes == if layout.by_row { last } else { first },
         _ => true,
     };
     let all = PLANE_COUNTS.into_iter().flat_map(|planes| [false, true].map(|by_row| Layout { planes, by_row }));
-    let possible: Vec<_> = all.filter(|layout| tensor.len().is_multiple_of(layout.planes) && stated(layout)).collect();
-    let exact: Vec<_> = possible.iter().copied().filter(|layout| Some(tensor.len() / layout.planes) == rows).collect();
-    if exact.is_empty() { possible } else { exact }
+    let possible = all.filter(|layout| tensor.len().is_multiple_of(layout.planes) && stated(layout));
+    let (exact, mut padded): (Vec<_>, Vec<_>) = possible.partition(|layout| Some(tensor.len() / layout.planes) == rows);
+    if let Some(rows) = rows.filter(|_| !exact.is_empty()) {
+        padded.retain(|&layout| layout.planes > 1 && ends_in_padding(values, layout, rows));
+    }
+    [exact, padded].concat()
 }
 
-fn read(values: &[i64], Layout { planes, by_row }: Layout, rows: Option<usize>) -> Option<Array2<i64>> {
-    let stored = values.len() / planes;
-    let all = match by_row {
-        true => ArrayView2::from_shape((stored, planes), values).ok()?.reversed_axes(),
-        false => ArrayView2::from_shape((planes, stored), values).ok()?,
-    };
-    let rows = Some(rows.unwrap_or(stored)).filter(|&rows| rows <= stored)?;
-    if planes == 1 && !is_padding(&values[rows..]) {
+fn planes_of(values: &[i64], Layout { planes, by_row }: Layout) -> Option<ArrayView2<'_, i64>> {
+    match by_row {
+        true => ArrayView2::from_shape((values.len() / planes, planes), values).ok().map(ArrayView2::reversed_axes),
+        false => ArrayView2::from_shape((planes, values.len() / planes), values).ok(),
+    }
+}
+
+/// Whether each plane, past `rows`, holds one value or a count.
+fn ends_in_padding(values: &[i64], layout: Layout, rows: usize) -> bool {
+    let is_padding =
+        |tail: &[i64]| [0, 1].iter().any(|&step| tail.windows(2).all(|two| two[1].wrapping_sub(two[0]) == step));
+    planes_of(values, layout)
+        .is_some_and(|all| all.rows().into_iter().all(|plane| plane.to_vec().get(rows..).is_some_and(is_padding)))
+}
+
+fn read(values: &[i64], layout: Layout, rows: Option<usize>) -> Option<Array2<i64>> {
+    let all = planes_of(values, layout)?;
+    let rows = Some(rows.unwrap_or(all.ncols())).filter(|&rows| rows <= all.ncols())?;
+    // Any count of values is one plane with padding, so the padding has to look like it.
+    if layout.planes == 1 && !ends_in_padding(values, layout, rows) {
         return None;
     }
     let all = all.slice(s![.., ..rows]);
-    let picked = match planes {
+    let picked = match layout.planes {
         1 => [0, 0, 0],
         // transformers puts a plane of row numbers first; llama.cpp puts an unused plane of zeros last.
         4 if all.row(3).iter().any(|&position| position != 0) => [1, 2, 3],
         _ => [0, 1, 2],
     };
     Some(all.select(Axis(0), &picked).as_standard_layout().into_owned())
-}
-
-/// Any count of values is one plane with padding, so the padding has to look like it: one value, or a count.
-fn is_padding(values: &[i64]) -> bool {
-    [0, 1].iter().any(|&step| values.windows(2).all(|two| two[1].wrapping_sub(two[0]) == step))
 }
 
 /// Text counts up by one on all planes at once. Gives the length of the opening run of such rows, then their number.

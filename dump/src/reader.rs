@@ -40,7 +40,7 @@ impl Dump {
         refuse_unfinished(path)?;
         for (slot, tensor) in &mut contents.tensors {
             let name = match slot {
-                Slot::Tap(tap) => tap.to_string(),
+                Slot::Tap(tap) | Slot::HiddenState(tap) => tap.to_string(),
                 Slot::TopK(name) => (*name).to_owned(),
                 Slot::Deepstack => continue,
             };
@@ -71,17 +71,33 @@ impl Dump {
         Ok(())
     }
 
+    /// Makes `argmax` of a log's several `rows-argmax:` lines, where the dump has no ids to count the prompt's `rows`.
+    pub fn join_argmax_lines(&mut self, rows: Option<usize>) -> Result<()> {
+        self.contents
+            .argmax_lines
+            .take()
+            .map_or(Ok(()), |(origin, lines)| self.contents.add_argmax(origin, lines, rows))
+    }
+
+    /// Whether the tap was saved as one of transformers' `hidden_states`.
+    pub fn is_hidden_state(&self, tap: Tap) -> bool {
+        self.contents.hidden_states.contains(&tap)
+    }
+
     /// Gives a tap another name. A tap that already has that name stays, and this one is dropped.
     pub fn rename(&mut self, from: Tap, to: Tap) {
         if let Some(tensor) = self.contents.tensors.remove(&Slot::Tap(from)) {
             self.contents.notices.push(format!("{} was read as {to}", tensor.origin()));
+            if self.contents.hidden_states.remove(&from) && self.tensor(to).is_none() {
+                self.contents.hidden_states.insert(to);
+            }
             self.contents.tensors.entry(Slot::Tap(to)).or_insert(tensor);
         }
     }
 
     /// Whether nothing in it was understood.
     pub fn is_empty(&self) -> bool {
-        self.contents.tensors.is_empty() && self.contents.excerpts.is_empty()
+        self.contents.tensors.is_empty() && self.contents.excerpts.is_empty() && self.contents.argmax_lines.is_none()
     }
 
     /// The files and archive entries that were not understood.

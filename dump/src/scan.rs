@@ -1,6 +1,6 @@
 //! Finds what a dump's files hold. Whatever is not understood is listed, never dropped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use crate::error::{Error, InFile, Result};
@@ -19,12 +19,20 @@ const MOST_INTEGERS: usize = 1 << 23;
 pub(crate) struct Contents {
     pub tensors: BTreeMap<Slot, Tensor>,
     pub excerpts: BTreeMap<Tap, Excerpt>,
+    /// The taps that were saved as transformers' `hidden_states`.
+    pub hidden_states: BTreeSet<Tap>,
+    /// A log's `rows-argmax:` lines and its name, until the number of rows says whether they are chunks.
+    pub argmax_lines: Option<(String, Vec<Vec<i64>>)>,
     pub ignored: Vec<String>,
     pub notices: Vec<String>,
 }
 
 impl Contents {
-    pub fn insert(&mut self, slot: Slot, tensor: Tensor) -> Result<()> {
+    pub fn insert(&mut self, mut slot: Slot, tensor: Tensor) -> Result<()> {
+        if let Slot::HiddenState(tap) = slot {
+            self.hidden_states.insert(tap);
+            slot = Slot::Tap(tap);
+        }
         let (origin, len) = (tensor.origin.clone(), tensor.len());
         let is_copied = matches!(slot, Slot::TopK(_)) || matches!(slot, Slot::Tap(tap) if tap.site.is_integer());
         if is_copied && len > MOST_INTEGERS {
@@ -35,6 +43,21 @@ impl Contents {
         }
         let Some(other) = self.tensors.insert(slot, tensor) else { return Ok(()) };
         Err(Error::new(origin, format!("holds the same tap as {}; remove one of them", other.origin)))
+    }
+
+    /// Several lines are one for each chunk of `rows` rows in all, or the same line again.
+    pub fn add_argmax(&mut self, origin: String, mut lines: Vec<Vec<i64>>, rows: Option<usize>) -> Result<()> {
+        let (joined, count) = (lines.concat(), lines.len());
+        lines.dedup();
+        let line = match &lines[..] {
+            _ if Some(joined.len()) == rows => &joined,
+            [line] => line,
+            _ => {
+                let problem = format!("has {count} rows-argmax lines that differ and are not the chunks of one prompt");
+                return Err(Error::new(origin, format!("{problem}; keep only the run to compare")));
+            }
+        };
+        self.insert(Slot::Tap(Site::Argmax.into()), Tensor::of_integers(line, origin))
     }
 }
 
@@ -126,8 +149,14 @@ impl Scanner<'_> {
                 is_used = true;
             }
             if !log.argmax.is_empty() && !has_argmax_file {
-                let line = one_argmax(log.argmax, self.contents.tensors.get(&ids).map(Tensor::len)).in_file(&origin)?;
-                self.contents.insert(argmax, Tensor::of_integers(&line, origin.clone()))?;
+                match self.contents.tensors.get(&ids).map(Tensor::len) {
+                    None if log.argmax.iter().any(|line| *line != log.argmax[0])
+                        && self.contents.argmax_lines.is_none() =>
+                    {
+                        self.contents.argmax_lines = Some((origin.clone(), log.argmax));
+                    }
+                    rows => self.contents.add_argmax(origin.clone(), log.argmax, rows)?,
+                }
             }
             if !self.add_excerpts(log.excerpts, &origin) && !is_used {
                 self.contents.ignored.push(origin);
@@ -139,8 +168,8 @@ impl Scanner<'_> {
     fn add_excerpts(&mut self, excerpts: Vec<(String, Excerpt)>, origin: &str) -> bool {
         let (mut is_used, mut repeats) = (false, false);
         for (name, excerpt) in excerpts {
-            let Some((slot @ Slot::Tap(tap), _)) = self.map.resolve(&name, &name) else { continue };
-            if !tap.site.is_integer() && !self.contents.tensors.contains_key(&slot) {
+            let Some((Slot::Tap(tap) | Slot::HiddenState(tap), _)) = self.map.resolve(&name, &name) else { continue };
+            if !tap.site.is_integer() && !self.contents.tensors.contains_key(&Slot::Tap(tap)) {
                 repeats |= self.contents.excerpts.insert(tap, excerpt).is_some();
                 is_used = true;
             }
@@ -151,20 +180,6 @@ impl Scanner<'_> {
             ));
         }
         is_used
-    }
-}
-
-/// Several lines are one for each chunk, or the same line again.
-fn one_argmax(mut lines: Vec<Vec<i64>>, rows: Option<usize>) -> std::result::Result<Vec<i64>, String> {
-    let joined = lines.concat();
-    let count = lines.len();
-    lines.dedup();
-    match lines.len() {
-        _ if Some(joined.len()) == rows => Ok(joined),
-        1 => Ok(lines.remove(0)),
-        _ => Err(format!(
-            "has {count} rows-argmax lines that differ and are not the chunks of its ids; keep only the run to compare"
-        )),
     }
 }
 

@@ -48,6 +48,10 @@ pub struct Tap {
     pub site: Site,
 }
 
+impl Stage {
+    pub const ALL: [Self; 3] = [Self::Inputs, Self::Positions, Self::Layers];
+}
+
 impl Site {
     /// This site's tap in the prompt or in the decode steps.
     pub const fn tap(self, decode: bool) -> Tap {

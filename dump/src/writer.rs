@@ -34,7 +34,7 @@ impl DumpWriter {
         }
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
         made.map_err(|error| format!("can't be made a dump folder: {error}")).in_file(&dir)?;
-        refuse_foreign_manifest(&dir)?;
+        refuse_foreign_files(&dir)?;
         let lock = lock(&dir)?;
         remove_earlier_dump(&dir)?;
         Ok(Self { dir, _lock: lock, shapes: BTreeMap::new(), pictures: Vec::new() })
@@ -124,14 +124,26 @@ fn open_private(path: &Path, mode: OFlags) -> Result<File> {
     rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR).map(File::from).in_file(path)
 }
 
-fn refuse_foreign_manifest(dir: &Path) -> Result<()> {
-    let path = dir.join(MANIFEST_FILE);
-    // An interrupted writer may have left half a manifest, and a link is only unlinked.
-    let replaceable = !path.exists()
-        || path.is_symlink()
-        || dir.join(UNFINISHED_FILE).exists()
-        || Manifest::recognises(&Bytes::map(&path)?);
-    if replaceable { Ok(()) } else { Err(Error::new(path, "is not a dump's manifest; dump to another folder")) }
+/// Other programs have a `manifest.json` or a `picture.1.jpg` too, and writing a dump would remove those.
+fn refuse_foreign_files(dir: &Path) -> Result<()> {
+    // An interrupted writer may have left half a manifest.
+    if dir.join(UNFINISHED_FILE).exists() {
+        return Ok(());
+    }
+    let (names, manifest) = (file_names(dir)?, dir.join(MANIFEST_FILE));
+    let has_taps = names.iter().any(|name| is_tensor_file(name));
+    // A link is only unlinked.
+    let foreign = if manifest.exists() && !manifest.is_symlink() {
+        (!Manifest::recognises(&Bytes::map(&manifest)?, has_taps)).then_some(manifest)
+    } else {
+        names.iter().find(|name| !has_taps && is_picture_file(name)).map(|name| dir.join(name))
+    };
+    foreign.map_or(Ok(()), |file| Err(Error::new(file, "is not a dump's, and would be lost; dump to another folder")))
+}
+
+fn file_names(dir: &Path) -> Result<Vec<String>> {
+    let name = |entry: std::io::Result<fs::DirEntry>| Ok(entry?.file_name().to_string_lossy().into_owned());
+    fs::read_dir(dir).and_then(|entries| entries.map(name).collect()).in_file(dir)
 }
 
 fn lock(dir: &Path) -> Result<File> {
@@ -149,11 +161,10 @@ fn lock(dir: &Path) -> Result<File> {
 }
 
 fn remove_earlier_dump(dir: &Path) -> Result<()> {
-    let names = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
-    let names: Vec<_> = names.in_file(dir)?;
+    let is_dump_file = |name: &String| name == MANIFEST_FILE || is_picture_file(name) || is_tensor_file(name);
     let (mut ours, others): (Vec<_>, Vec<_>) =
-        names.iter().filter(|name| *name != UNFINISHED_FILE).partition(|name| name.to_str().is_some_and(is_dump_file));
-    ours.sort_by_key(|name| *name != MANIFEST_FILE);
+        file_names(dir)?.into_iter().filter(|name| name != UNFINISHED_FILE).partition(is_dump_file);
+    ours.sort_by_key(|name| name != MANIFEST_FILE);
     for path in ours.iter().map(|name| dir.join(name)) {
         fs::remove_file(&path).in_file(&path)?;
     }
@@ -164,10 +175,12 @@ fn remove_earlier_dump(dir: &Path) -> Result<()> {
     Ok(())
 }
 
-fn is_dump_file(name: &str) -> bool {
+fn is_picture_file(name: &str) -> bool {
+    name.rsplit_once('.').is_some_and(|(stem, _)| side::is_picture(stem))
+}
+
+fn is_tensor_file(name: &str) -> bool {
     let Some((stem, suffix)) = name.rsplit_once('.') else { return false };
-    let is_tensor = suffix == "npy" || Dtype::from_suffix(suffix).is_some();
-    name == MANIFEST_FILE
-        || side::is_picture(stem)
-        || is_tensor && (stem.parse::<Tap>().is_ok() || side::top_k_name(stem).is_some())
+    (suffix == "npy" || Dtype::from_suffix(suffix).is_some())
+        && (stem.parse::<Tap>().is_ok() || side::top_k_name(stem).is_some())
 }

@@ -89,11 +89,14 @@ fn a_dump_replaces_the_earlier_one_and_nothing_else() {
 }
 
 #[test]
-fn a_foreign_manifest_is_left_alone() {
-    let dir = tempdir().unwrap();
-    fs::write(dir.path().join("manifest.json"), r#"{"name": "an app", "version": "1.0"}"#).unwrap();
-    assert!(DumpWriter::create(&dir).unwrap_err().to_string().contains("not a dump's manifest"));
-    assert_eq!(listing(dir.path()), ["manifest.json"]);
+fn another_programs_files_are_left_alone() {
+    let manifests = [r#"{"name": "an app", "version": "1.0"}"#, r#"{"name": "an app", "version": 1}"#];
+    for (name, content) in manifests.map(|json| ("manifest.json", json)).into_iter().chain([("picture.1.jpg", "")]) {
+        let dir = tempdir().unwrap();
+        fs::write(dir.path().join(name), content).unwrap();
+        assert!(DumpWriter::create(&dir).unwrap_err().to_string().contains(&format!("{name}: is not a dump's")));
+        assert_eq!(listing(dir.path()), [name]);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The last of transformers' `hidden_states` is taken after the final norm. That is a convention, not a mistake.
 
-use layerbisect_dump::{Dump, Site, Tap, Tensor};
+use layerbisect_dump::{Dump, Site, Tap};
 
 use super::storage::error;
 use crate::pair::Aligned;
@@ -10,33 +10,37 @@ const NEAR: f64 = 0.5;
 
 /// The reference's last one is the model's last, unless the port has a deeper layer.
 pub(crate) fn rename_last_of_reference(reference: &mut Dump, ours: &Dump) {
-    if let Some((last, _)) = last_hidden_state(reference).filter(|&(last, _)| Some(last) >= last_layer(ours)) {
-        reference.rename(last, Site::FinalNorm.into());
+    if let Some(last) = last_hidden_state(reference).filter(|&last| Some(last) >= last_layer(ours)) {
+        rename_as_final_norm(reference, last);
     }
 }
 
 /// A port may have kept only its first layers, so here the values decide.
 pub(crate) fn rename_last_of_port(ours: &mut Dump, reference: &Aligned) {
-    let Some((last, tensor)) = last_hidden_state(ours) else { return };
-    let final_norm = Site::FinalNorm.into();
-    let is_normed = error(final_norm, tensor, reference).is_some_and(|normed| match error(last, tensor, reference) {
+    let Some(last) = last_hidden_state(ours) else { return };
+    let (final_norm, from) = (Site::FinalNorm.into(), |tap| error(tap, ours.tensor(last)?, reference));
+    let is_normed = from(final_norm).is_some_and(|normed| match from(last) {
         Some(plain) => normed < plain,
-        None => normed < NEAR || reference.dump.tensor(final_norm).is_some_and(is_hidden_state),
+        None => normed < NEAR || reference.dump.is_hidden_state(final_norm),
     });
     if is_normed {
-        ours.rename(last, final_norm);
+        rename_as_final_norm(ours, last);
     }
 }
 
-fn last_hidden_state(dump: &Dump) -> Option<(Tap, &Tensor)> {
-    let last = last_layer(dump)?;
-    Some((last, dump.tensor(last).filter(|tensor| is_hidden_state(tensor))?))
+/// Decode steps are saved as the prompt is.
+fn rename_as_final_norm(dump: &mut Dump, last: Tap) {
+    for decode in [false, true] {
+        if dump.is_hidden_state(last.site.tap(decode)) {
+            dump.rename(last.site.tap(decode), Site::FinalNorm.tap(decode));
+        }
+    }
+}
+
+fn last_hidden_state(dump: &Dump) -> Option<Tap> {
+    last_layer(dump).filter(|&last| dump.is_hidden_state(last))
 }
 
 fn last_layer(dump: &Dump) -> Option<Tap> {
     dump.taps().filter(|tap| !tap.decode && tap.site.layer().is_some()).last()
-}
-
-fn is_hidden_state(tensor: &Tensor) -> bool {
-    tensor.origin().rsplit('/').next().is_some_and(|name| name.to_lowercase().contains("hidden_states"))
 }

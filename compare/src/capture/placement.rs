@@ -4,6 +4,7 @@ use layerbisect_dump::{Part, Site, Tap};
 
 use super::{Mistake, distance, explains};
 use crate::measure::Measured;
+use crate::origin::is_branch;
 use crate::pair::View;
 use crate::text::{self, tap_list};
 use crate::{Pair, RowKind, Status, TapReport, spread};
@@ -17,7 +18,8 @@ pub(crate) fn in_placement(pair: &Pair, measured: &Measured, taps: &[TapReport])
     let wrong =
         || taps.iter().filter(|report| report.status == Status::Diverged && report.first_non_finite().is_none());
     if wrong().any(|report| report.tap.site.layer().is_some())
-        && let Some(mistake) = one_buffer(pair).or_else(|| numbered_from_one(pair, taps))
+        && let Some(mistake) =
+            one_buffer(pair).filter(|_| !layers_are_idle(pair, taps)).or_else(|| numbered_from_one(pair, taps))
     {
         return vec![mistake];
     }
@@ -54,6 +56,16 @@ fn one_buffer(pair: &Pair) -> Option<Mistake> {
         fix: "Copy each layer's output when it is made, before the engine reuses its memory, then compare again."
             .to_owned(),
     })
+}
+
+/// Layers that add nothing hold one buffer too, but that is the embeddings, and the head shows it.
+fn layers_are_idle(pair: &Pair, taps: &[TapReport]) -> bool {
+    let [embed, first] = [Site::Embed, Site::Layer(0, Part::Out)].map(|site| pair.reference.views.get(&site.into()));
+    let holds_embeddings = layer_outputs(pair).first().zip(embed).is_some_and(|(&(_, ours), embed)| {
+        explains(distance(embed, ours), first.map_or(1.0, |first| distance(first, ours)))
+    });
+    let mut head = taps.iter().filter(|report| !report.tap.decode && report.tap.site >= Site::FinalNorm).peekable();
+    holds_embeddings && head.peek().is_some() && head.all(|report| report.status == Status::Diverged)
 }
 
 fn numbered_from_one(pair: &Pair, taps: &[TapReport]) -> Option<Mistake> {
@@ -134,12 +146,11 @@ fn not_borne_out(pair: &Pair, measured: &Measured, report: &TapReport, later: &[
 
 /// Whether an error in `earlier` has to pass through `later`.
 fn depends_on(later: Tap, earlier: Tap) -> bool {
-    let on_trunk = !matches!(later.site, Site::Layer(_, Part::Attn | Part::Mlp) | Site::Deepstack(_));
     let is_reached = match earlier.site {
         Site::Deepstack(set) => later.site > Site::Layer(set, Part::Out),
         _ => true,
     };
-    later.decode == earlier.decode && on_trunk && is_reached
+    later.decode == earlier.decode && !is_branch(later) && is_reached
 }
 
 fn meaning(site: Site) -> &'static str {

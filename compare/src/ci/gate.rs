@@ -152,7 +152,7 @@ fn record(pair: &Pair, report: &Report) -> Result<Record> {
         prompt: fingerprint(&report.ids),
         reference: fingerprint(&expected.values),
         rows: expected.values.len(),
-        disagree: choices.filter(|choice| choice.ours != choice.reference).map(|choice| choice.row).collect(),
+        disagree: choices.filter(|choice| !choice.agrees()).map(|choice| choice.row).collect(),
     })
 }
 
@@ -175,7 +175,7 @@ fn unfit(report: &Report, rows: usize) -> Vec<String> {
 }
 
 fn too_few(argmax: &Agreement, least: f64) -> Option<String> {
-    let agreeing = argmax.choices.iter().filter(|choice| choice.ours == choice.reference).count();
+    let agreeing = argmax.choices.iter().filter(|choice| choice.agrees()).count();
     (argmax.agreement < least).then(|| {
         format!("{agreeing} of {} rows agree ({}), below --min-agreement {least}", argmax.rows, share(argmax.agreement))
     })
@@ -197,7 +197,7 @@ fn changes(pair: &Pair, report: &Report, argmax: &Agreement, recorded: &Record) 
         |flip: &Choice| flip.regret.is_some_and(|regret| regret <= near_tie) && !report.scene.is_far(flip);
     let mut changes = Changes { lost: Vec::new(), near_ties: Vec::new(), gained: Vec::new(), near_tie };
     for choice in &argmax.choices {
-        match (!recorded.disagree.contains(&choice.row), choice.ours == choice.reference) {
+        match (!recorded.disagree.contains(&choice.row), choice.agrees()) {
             (true, false) if is_near_tie(choice) => changes.near_ties.push(choice.row),
             (true, false) => changes.lost.push(*choice),
             (false, true) => changes.gained.push(choice.row),

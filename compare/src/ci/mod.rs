@@ -6,15 +6,13 @@ mod suite;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::render::{emit_files, emit_suite};
-use crate::{Options, Pair, Report, compare, emit};
+use crate::{Options, Pair, Report, compare};
 pub(crate) use gate::Gate;
 use gate::Gatekeeper;
-pub(crate) use suite::{Case, Outcome, exit_code};
+pub(crate) use suite::{Case, Outcome, case_names, exit_code};
 
 /// The flags that only `compare` has.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -45,21 +43,8 @@ fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share| (0.0..=1.0).contains(share)).ok_or("wants a share from 0 to 1, such as 0.95")
 }
 
-/// The whole `compare` command: judges two dumps or two suites, prints the result and writes the report files.
-pub fn run(reference: &Path, ours: &Path, options: &Options, ci: &CiOptions) -> Result<ExitCode> {
-    let suite = suite::case_names(reference, options);
-    let cases = judge_all(reference, ours, suite.as_ref(), options, ci).inspect_err(|error| {
-        // Or the job would show the files of an earlier run. A failure to write them must not hide `error`.
-        let _ = emit_files(&[Case::alone(ours, Outcome::Error(format!("{error:#}")))], ci);
-    })?;
-    let emitted = match cases.first().and_then(Case::report).filter(|_| suite.is_none()) {
-        Some(report) => emit(report, options),
-        None => emit_suite(&cases, options),
-    };
-    emit_files(&cases, ci).and(emitted)
-}
-
-fn judge_all(
+/// Judges two dumps, or the cases of two suites.
+pub(crate) fn judge_all(
     reference: &Path,
     ours: &Path,
     suite: Option<&BTreeSet<String>>,

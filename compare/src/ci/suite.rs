@@ -30,7 +30,7 @@ pub(crate) enum Outcome {
 
 impl Case {
     /// The one case of a run that is no suite.
-    pub(super) fn alone(ours: &Path, outcome: Outcome) -> Self {
+    pub fn alone(ours: &Path, outcome: Outcome) -> Self {
         Self { name: ours.display().to_string(), outcome }
     }
 
@@ -54,7 +54,7 @@ pub(crate) fn exit_code(cases: &[Case]) -> u8 {
 }
 
 /// The sub-folders of a folder that is not itself a dump. None if it is not a suite.
-pub(super) fn case_names(reference: &Path, options: &Options) -> Option<BTreeSet<String>> {
+pub(crate) fn case_names(reference: &Path, options: &Options) -> Option<BTreeSet<String>> {
     Some(sub_folders(reference)).filter(|names| !names.is_empty() && !is_dump(reference, options))
 }
 

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 
 use layerbisect_dump::{ArgmaxFloor, Precision, Site, Spread, Tap};
 
-use super::choices::{self, Candidates, Choices};
 use super::rows::{F32_ROUNDING, headroom};
+use crate::choices::{self, Candidates, Choices};
 use crate::floors::Floors;
 use crate::measure::Measured;
 use crate::text::{count, row_word, share};
@@ -34,8 +34,8 @@ struct Allowance {
 }
 
 impl Allowance {
-    fn fit(floors: Floors, carried: Option<Spread>) -> Self {
-        let rows = choices::prompt_candidates(&floors.pair.reference);
+    fn fit(floors: Floors, measured: &Measured, carried: Option<Spread>) -> Self {
+        let rows = measured.prompt_candidates(&floors.pair.reference);
         let scale =
             spread(rows.iter().map(|best| best[0].1.abs().max(best[0].1 - best[best.len() - 1].1) as f32)).median;
         let head = floors.float_tap(Site::FinalNorm.into());
@@ -47,7 +47,7 @@ impl Allowance {
             // Few flips pin the temperature loosely, so they only bound the estimate from the head's error.
             let flips = (1.0 - floor.agreement) * rows.len() as f64;
             let (fewest, most) = (flips - flips.sqrt(), flips + 2.0 * flips.sqrt() + 3.0);
-            of_error(error).min(temperature_for(&rows, most, scale)).max(temperature_for(&rows, fewest, scale))
+            of_error(error).min(temperature_for(rows, most, scale)).max(temperature_for(rows, fewest, scale))
         });
         let temperature = temperature.hypot(of_error(carried.map_or(0.0, |carried| 2.0 * carried.median)));
         let headroom = headroom(error).min(2.0);
@@ -95,10 +95,16 @@ fn temperature_for(rows: &[Candidates], flips: f64, scale: f64) -> f64 {
     low
 }
 
-pub(super) fn judge(floors: Floors, tap: Tap, choices: &Choices, carried: Option<Spread>) -> (TapReport, Agreement) {
+pub(super) fn judge(
+    floors: Floors,
+    measured: &Measured,
+    tap: Tap,
+    choices: &Choices,
+    carried: Option<Spread>,
+) -> (TapReport, Agreement) {
     let mut errors = vec![f32::NAN; choices.rows.last().map_or(0, |last| last.row + 1)];
-    choices.rows.iter().for_each(|choice| errors[choice.row] = (choice.ours != choice.reference).into());
-    let allowance = Allowance::fit(floors, carried);
+    choices.rows.iter().for_each(|choice| errors[choice.row] = (!choice.agrees()).into());
+    let allowance = Allowance::fit(floors, measured, carried);
     let agreement = agreement(floors, choices, &allowance);
     let (status, why) = match choices.flips().count() {
         0 => (Status::Match, String::new()),
@@ -153,7 +159,7 @@ fn by_count(floors: Floors, agreement: &Agreement) -> (Status, String) {
 }
 
 fn agreement(floors: Floors, choices: &Choices, allowance: &Allowance) -> Agreement {
-    let agrees: Vec<bool> = choices.rows.iter().map(|choice| choice.ours == choice.reference).collect();
+    let agrees: Vec<bool> = choices.rows.iter().map(|choice| choice.agrees()).collect();
     let share = |rows: &[bool]| rows.iter().filter(|&&agrees| agrees).count() as f64 / rows.len() as f64;
     let (rows, near_tie) = (agrees.len(), NEAR_TIE_TEMPERATURES * allowance.temperature);
     let stretches = (rows / 8).clamp(1, STRETCHES);
@@ -193,7 +199,7 @@ fn falls_from(agrees: &[bool]) -> Option<usize> {
 /// Flips are sparse even where every row is wrong, so the pattern comes from their rate.
 fn onset(floors: Floors, agreement: &Agreement) -> Option<(usize, Pattern)> {
     let layout = floors.pair.layout();
-    let flips = || agreement.choices.iter().filter(|choice| choice.ours != choice.reference);
+    let flips = || agreement.choices.iter().filter(|choice| !choice.agrees());
     let clear: Vec<usize> = flips()
         .filter(|flip| flip.regret.is_none_or(|regret| regret > agreement.near_tie))
         .map(|flip| flip.row)
@@ -223,7 +229,7 @@ pub(super) fn fed_tokens(floors: Floors, measured: &Measured, carried: Option<Sp
         TapReport::new(tap, Status::Noise, (0..=parting.step).map(|step| (step == parting.step).into()).collect());
     // Where the port dumped the choice itself, that tap is judged, after the layers that led to it.
     let is_judged_as_argmax = choices::greedy(&pair.ours).is_some_and(|greedy| parting.step < greedy.len());
-    let allowed = Allowance::fit(floors, carried).one_row(pair.reference.rows);
+    let allowed = Allowance::fit(floors, measured, carried).one_row(pair.reference.rows);
     Some(match parting.regret.filter(|&regret| regret > allowed && !is_judged_as_argmax) {
         Some(regret) => {
             let detail = format!(

@@ -1,7 +1,6 @@
 //! Gives each shared tap a status, on its own evidence.
 
 mod argmax;
-mod choices;
 mod exact;
 mod excerpts;
 mod pixels;
@@ -12,7 +11,6 @@ use layerbisect_dump::{Site, Spread, Tap};
 use crate::floors::{Floors, scaled};
 use crate::measure::Measured;
 use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread, text};
-pub(crate) use choices::{Choices, first_parting};
 pub(crate) use rows::{is_suspect, onset};
 
 /// How much larger than at its source a healthy model may make an error that came in with the pictures.
@@ -50,7 +48,8 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
             Site::Ids => exact::ids(pair),
             Site::Positions => exact::positions(pair, tap, measured.comparable_rows(tap)),
             Site::Argmax => measured.choices.get(&tap).map(|choices| {
-                let (report, agreement) = argmax::judge(floors, tap, choices, carried.map(|carried| carried.error));
+                let (report, agreement) =
+                    argmax::judge(floors, measured, tap, choices, carried.map(|carried| carried.error));
                 judged.agreement = judged.agreement.take().or(Some(agreement).filter(|_| !tap.decode));
                 report
             }),

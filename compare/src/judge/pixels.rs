@@ -25,8 +25,9 @@ pub(super) fn judge(floors: Floors, errors: &RowErrors) -> (TapReport, Option<Ro
     if report.max == 0.0 {
         return (report, None);
     }
-    let (difference, largest) = extremes(&floors.pair.reference.views[&tap], &floors.pair.ours.views[&tap]);
-    let levels = difference / grey_level(largest);
+    let reference = &floors.pair.reference.views[&tap];
+    let (difference, largest) = extremes(reference, &floors.pair.ours.views[&tap]);
+    let levels = difference / grey_level(reference, largest);
     if levels > ROUNDING_LEVELS {
         // A dump that is known to be healthy may resize in another way too. Its floors then hold what follows from it.
         let floor = Some(floors.float_tap(tap)).filter(|floor| floor.source == FloorSource::HealthyDump);
@@ -76,12 +77,26 @@ fn extremes(reference: &View, ours: &View) -> (f64, f64) {
 }
 
 /// One grey level after normalisation, told from the range of the values.
-fn grey_level(largest: f64) -> f64 {
+fn grey_level(reference: &View, largest: f64) -> f64 {
     const HALF: f64 = 0.5;
     const IMAGENET: f64 = 0.224;
     match largest {
-        ..=1.001 => 1.0 / (255.0 * HALF),
+        ..=1.001 if !has_photo_statistics(reference) => 1.0 / (255.0 * HALF),
         ..=3.0 => 1.0 / (255.0 * IMAGENET),
         _ => 1.0,
     }
+}
+
+/// A picture of low contrast stays within 1 under CLIP's or ImageNet's statistics too, but keeps to their steps.
+fn has_photo_statistics(reference: &View) -> bool {
+    const CLIP: [(f32, f32); 3] =
+        [(0.481_454_66, 0.268_629_54), (0.457_827_5, 0.261_302_6), (0.408_210_73, 0.275_777_1)];
+    const IMAGENET: [(f32, f32); 3] = [(0.485, 0.229), (0.456, 0.224), (0.406, 0.225)];
+    const SAMPLES: usize = 64;
+    let len = reference.tensor.len();
+    let sample = (0..len).step_by(len / SAMPLES + 1).flat_map(|at| reference.tensor.to_f32(at..at + 1));
+    let is_whole = |level: f32| (level - level.round()).abs() < 1e-3;
+    [CLIP, IMAGENET].iter().any(|channels| {
+        sample.clone().all(|value| channels.iter().any(|(mean, std)| is_whole(255.0 * (value * std + mean))))
+    })
 }

@@ -45,14 +45,7 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
     };
     let groups = [RowKind::Text, RowKind::Image, RowKind::AfterImage]
         .map(|kind| (kind, sorted(present().filter(|&row| group(row) == kind).map(|row| errors[row]))));
-    // A block's output can be small in one row, and amplifies what that row brings. A lone row that matters shows in `out`.
-    let is_judged_later = match tap.site {
-        Site::Layer(layer, Part::Attn | Part::Mlp) => {
-            let out = Site::Layer(layer, Part::Out).tap(tap.decode);
-            report.floor > F32_ROUNDING && floors.pair.sides().all(|side| side.views.contains_key(&out))
-        }
-        _ => false,
-    };
+    let is_judged_later = report.floor > F32_ROUNDING && has_output_of_block(floors, tap);
     let tests: Vec<_> = groups
         .iter()
         .flat_map(|group| tests(&group.1, floor.of(group.0)).into_iter().map(move |test| (test, group)))
@@ -76,6 +69,13 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
         None if report.max > F32_ROUNDING => TapReport { status: Status::Noise, ..report },
         None => report,
     }
+}
+
+/// A block's output can be small in one row, and amplifies what that row brings. A lone row that matters shows in the
+/// layer's `out`.
+fn has_output_of_block(floors: Floors, tap: Tap) -> bool {
+    let Site::Layer(layer, Part::Attn | Part::Mlp) = tap.site else { return false };
+    floors.pair.sides().all(|side| side.views.contains_key(&Site::Layer(layer, Part::Out).tap(tap.decode)))
 }
 
 /// Whether a tap that passed is far enough above its floor to be where a later failure began.

@@ -48,6 +48,11 @@ pub(crate) fn row_errors(reference: &View, ours: &View, end: usize) -> Result<Ro
     Ok(errors)
 }
 
+/// The rows that hold NaN or Inf.
+pub(crate) fn non_finite_rows(view: &View) -> Vec<usize> {
+    view.rows.clone().into_par_iter().filter(|&row| !row_squares(view, view, row).reference.is_finite()).collect()
+}
+
 /// The median relative error of a few evenly spaced rows: a cheap test of whether two tensors are the same one.
 pub(crate) fn sampled_error(reference: &View, ours: impl Fn(usize) -> Vec<f32>, rows: Range<usize>) -> f64 {
     const SAMPLES: usize = 9;

@@ -39,6 +39,7 @@ impl Aligned {
 
     pub(super) fn against(mut dump: Dump, reference: &Self, shapes: &Shapes) -> Result<Self> {
         dump.split_deepstack(reference.dump.tensor(Site::Deepstack(0)).map(Tensor::len))?;
+        dump.join_argmax_lines(Some(reference.rows))?;
         capture::hidden_states::rename_last_of_port(&mut dump, reference);
         let mut aligned = Self::empty(dump, reference.rows);
         aligned.mistakes = capture::in_storage(&aligned.dump, reference);
@@ -101,9 +102,9 @@ impl Aligned {
             let Some(tensor) = self.usable(tap).cloned() else { continue };
             let expected = reference.and_then(|reference| reference.views.get(&tap));
             if tap.site == Site::Positions {
-                self.add_positions(tap, &tensor, reference)?;
+                self.add_positions(tap, &tensor, shapes, reference)?;
             } else {
-                let width = self.width(tap, &tensor, shapes.width(tap), expected)?;
+                let width = self.width(tap, &tensor, shapes.width(tap, &tensor), expected)?;
                 // Beside another prompt length, more picture rows are not padding.
                 let same_length = reference.is_some_and(|reference| reference.rows == self.rows);
                 let rows = self.held_rows(tap, &tensor, width, expected.filter(|_| same_length))?;
@@ -179,14 +180,21 @@ impl Aligned {
         )
     }
 
-    fn add_positions(&mut self, tap: Tap, tensor: &Tensor, reference: Option<&Self>) -> Result<()> {
-        let steps = || reference?.positions.get(&tap).map(|positions| positions.present.end);
+    fn add_positions(&mut self, tap: Tap, tensor: &Tensor, shapes: &Shapes, reference: Option<&Self>) -> Result<()> {
+        let expected = reference.and_then(|reference| reference.positions.get(&tap));
         let rows = self.own_rows(tap);
         let stored_ids = self.usable(Site::Ids.tap(tap.decode)).map(Tensor::len);
-        let planes = tensor
-            .position_planes(stored_ids.or(rows).or_else(steps))
-            .or_else(|| tensor.position_planes(rows))
-            .map(|planes| planes.slice(s![.., ..rows.unwrap_or(planes.ncols())]).to_owned());
+        let read = |stored: Option<usize>| {
+            let planes = tensor.position_planes(stored)?;
+            let rows = Some(rows.unwrap_or(planes.ncols())).filter(|&rows| rows <= planes.ncols())?;
+            Some(planes.slice(s![.., ..rows]).to_owned())
+        };
+        // One plane that is padded like the layers can have the size of three or four whole ones.
+        let as_the_layers = self.stored_layer_rows(tap.decode, shapes).and_then(|stored| read(Some(stored)));
+        let planes = as_the_layers
+            .filter(|planes| expected.is_some_and(|expected| expected.values == planes))
+            .or_else(|| read(stored_ids.or(rows).or(expected.map(|expected| expected.present.end))))
+            .or_else(|| read(rows));
         let positions = match (planes, rows) {
             (Some(values), _) => {
                 let is_exact = [1, 3, 4].iter().any(|planes| planes * values.ncols() == tensor.len());
@@ -206,6 +214,13 @@ impl Aligned {
         };
         self.positions.insert(tap, positions);
         Ok(())
+    }
+
+    /// The rows of the dump's first text layer, with any padding.
+    fn stored_layer_rows(&self, decode: bool, shapes: &Shapes) -> Option<usize> {
+        let tap = self.dump.taps().find(|tap| tap.decode == decode && tap.site.layer().is_some())?;
+        let tensor = self.usable(tap)?;
+        Some(tensor.len() / shapes.width(tap, tensor)?)
     }
 
     /// The sizes that only the two dumps together show to be impossible.

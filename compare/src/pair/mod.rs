@@ -76,6 +76,7 @@ impl Pair {
     pub fn open(reference: impl AsRef<Path>, ours: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let map = NameMap::from_arguments(&options.map)?;
         let (mut reference, ours) = (open(reference.as_ref(), &map.sparing_taps())?, open(ours.as_ref(), &map)?);
+        reference.join_argmax_lines(None)?;
         hidden_states::rename_last_of_reference(&mut reference, &ours);
         let shapes = Shapes::infer(&reference, &ours);
         let reference = Aligned::reference(reference, &shapes)?;
@@ -85,7 +86,7 @@ impl Pair {
         };
         let ours = against_reference(ours)?;
         let healthy = options.floor_from.as_deref().map(|path| against_reference(open(path, &map)?)).transpose()?;
-        let layout = shapes::row_layout(&reference, &ours);
+        let layout = RowLayout::of(&reference, &ours);
         Ok(Self { reference, ours, healthy, layout })
     }
 

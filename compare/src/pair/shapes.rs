@@ -4,9 +4,6 @@ use std::collections::BTreeMap;
 
 use layerbisect_dump::{Dump, Site, Tap, Tensor};
 
-use super::Aligned;
-use crate::{RowKind, RowLayout};
-
 /// `pixels` have no natural rows, so their last axes are joined up to at least this width.
 const PIXEL_ROW: usize = 256;
 
@@ -38,6 +35,8 @@ pub(super) struct Shapes {
     pub rows: usize,
     stated: BTreeMap<Tap, usize>,
     by_family: BTreeMap<Family, usize>,
+    /// Whether only the port's file sizes give the hidden width. Its padding then passes for width.
+    is_hidden_a_guess: bool,
 }
 
 impl Shapes {
@@ -52,6 +51,8 @@ impl Shapes {
             .or_else(|| counted(ours))
             .or_else(|| implied_rows(ours, &by_family))
             .unwrap_or(1);
+        let is_hidden_a_guess =
+            !by_family.contains_key(&Family::Hidden) && common_width(reference, Family::Hidden, rows).is_none();
         for family in [Family::Hidden, Family::Vocabulary] {
             let width = common_width(reference, family, rows)
                 .or_else(|| common_width(ours, family, counted(ours).unwrap_or(rows)));
@@ -59,12 +60,14 @@ impl Shapes {
         }
         // A tower may change its width from layer to layer, so there the port's own statement beats the family's.
         let tower = stated_widths(ours).filter(|(tap, _)| Family::of(*tap) == Family::Tower);
-        Self { rows, stated: tower.chain(stated_widths(reference)).collect(), by_family }
+        Self { rows, stated: tower.chain(stated_widths(reference)).collect(), by_family, is_hidden_a_guess }
     }
 
     /// None where nothing gives a width. The whole tensor is then one row.
-    pub fn width(&self, tap: Tap) -> Option<usize> {
-        self.stated.get(&tap).or_else(|| self.by_family.get(&Family::of(tap))).copied()
+    pub fn width(&self, tap: Tap, tensor: &Tensor) -> Option<usize> {
+        let is_firm = !self.is_hidden_a_guess || Family::of(tap) != Family::Hidden || tap.site.is_per_token();
+        let of_family = self.by_family.get(&Family::of(tap));
+        self.stated.get(&tap).or(of_family.filter(|&&width| is_firm || tensor.len().is_multiple_of(width))).copied()
     }
 }
 
@@ -98,42 +101,7 @@ fn common_width(dump: &Dump, family: Family, rows: usize) -> Option<usize> {
 }
 
 fn most_common(values: impl Iterator<Item = usize>) -> Option<usize> {
-    counts(values).into_iter().rev().max_by_key(|&(_, count)| count).map(|(value, _)| value)
-}
-
-fn counts<T: Ord>(values: impl Iterator<Item = T>) -> BTreeMap<T, usize> {
     let mut counts = BTreeMap::new();
     values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
-    counts
-}
-
-pub(super) fn row_layout(reference: &Aligned, ours: &Aligned) -> RowLayout {
-    let mut is_image = vec![false; reference.rows];
-    let spans = reference.manifest().map(|manifest| &manifest.image_spans[..]).unwrap_or_default();
-    for rows in spans.iter().map(|span| span.prompt_rows()) {
-        is_image.get_mut(rows).unwrap_or_default().fill(true);
-    }
-    if spans.is_empty() {
-        is_image = placeholder_rows(reference, ours).unwrap_or(is_image);
-    }
-    let first_image = is_image.iter().position(|&is_image| is_image).unwrap_or(usize::MAX);
-    let kinds = is_image.iter().enumerate().map(|(row, &is_image)| match is_image {
-        true => RowKind::Image,
-        false if row > first_image => RowKind::AfterImage,
-        false => RowKind::Text,
-    });
-    RowLayout { kinds: kinds.collect(), chunk: ours.manifest().and_then(|manifest| manifest.chunk) }
-}
-
-/// The placeholder is the id that occurs once for each row of `pooled`, or without that tap the one in a long run.
-fn placeholder_rows(reference: &Aligned, ours: &Aligned) -> Option<Vec<bool>> {
-    const LONG_RUN: usize = 16;
-    let ids = reference.ids(Site::Ids.into())?.values;
-    let pooled = [reference, ours].into_iter().find_map(|side| side.views.get(&Site::Pooled.into()));
-    let run = ids.chunk_by(|a, b| a == b).max_by_key(|run| run.len())?;
-    let is_placeholder = match pooled {
-        Some(pooled) => counts(ids.iter())[&run[0]] == pooled.rows.len(),
-        None => run.len() >= LONG_RUN,
-    };
-    is_placeholder.then(|| ids.iter().map(|&id| id == run[0]).collect())
+    counts.into_iter().rev().max_by_key(|&(_, count)| count).map(|(value, _)| value)
 }

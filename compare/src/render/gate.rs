@@ -1,11 +1,10 @@
-//! The gate's ruling and a suite's cases in words, for any renderer.
+//! The gate's ruling in words, for any renderer.
 
 use layerbisect_dump::TOP_K;
 
-use super::sentences;
-use crate::ci::{Case, Gate, Outcome};
+use crate::ci::Gate;
 use crate::text::{self, count};
-use crate::{Choice, Report, Status};
+use crate::{Choice, Report};
 
 /// More lost rows than this are counted, not listed. The JSON has them all.
 const LISTED_ROWS: usize = 20;
@@ -75,37 +74,4 @@ pub(super) fn flip(report: &Report, choice: &Choice) -> [String; 6] {
 
 fn logit(value: f64) -> String {
     if value > 0.0 && value < 1e-3 { format!("{value:.1e}") } else { format!("{value:.3}") }
-}
-
-/// One word for a case, and the status whose colour it takes.
-pub(super) fn result(case: &Case) -> (&'static str, Status) {
-    match (&case.outcome, case.exit_code()) {
-        (Outcome::Missing(_), _) => ("missing", Status::Diverged),
-        (Outcome::Error(_), _) => ("error", Status::Diverged),
-        (Outcome::Unchecked(_), _) => ("unchecked", Status::Unclear),
-        (Outcome::Compared(_), 0) => ("passed", Status::Match),
-        (Outcome::Compared(_), 1) => ("failed", Status::Diverged),
-        (Outcome::Compared(_), _) => ("inconclusive", Status::Unclear),
-    }
-}
-
-/// The sentence that accounts for a case's result.
-pub(super) fn reason(case: &Case) -> String {
-    match &case.outcome {
-        Outcome::Compared(report) => {
-            let (word, rest) =
-                report.gate.as_ref().map_or_else(|| sentences::verdict(report), |gate| ruling(report, gate));
-            format!("{word}{rest}")
-        }
-        Outcome::Missing(why) | Outcome::Error(why) | Outcome::Unchecked(why) => why.clone(),
-    }
-}
-
-/// Such as `3 cases: 2 passed, 1 missing.`
-pub(super) fn tally(cases: &[Case]) -> String {
-    let counts = ["passed", "failed", "missing", "error", "inconclusive", "unchecked"].into_iter().filter_map(|word| {
-        let cases = cases.iter().filter(|case| result(case).0 == word).count();
-        (cases > 0).then(|| if word == "error" { count(cases, word) } else { format!("{cases} {word}") })
-    });
-    format!("{}: {}.", count(cases.len(), "case"), counts.collect::<Vec<_>>().join(", "))
 }

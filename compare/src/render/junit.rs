@@ -3,7 +3,7 @@
 use anstream::adapter::strip_str;
 use maud::{PreEscaped, html};
 
-use super::{gate, printable, terminal};
+use super::{cases, printable, terminal};
 use crate::ci::{Case, Outcome};
 
 pub(super) fn render(cases: &[Case]) -> String {
@@ -16,7 +16,7 @@ pub(super) fn render(cases: &[Case]) -> String {
         testsuites tests=(tests) failures=(failures) errors=(errors) {
             testsuite name="layerbisect" tests=(tests) failures=(failures) errors=(errors) skipped=(skipped) {
                 @for case in cases {
-                    @let (kind, message) = (gate::result(case).0, legal(&gate::reason(case)));
+                    @let (kind, message) = (cases::result(case).0, legal(&cases::reason(case)));
                     "\n"
                     testcase classname="layerbisect" name=(legal(&case.name)) {
                         @match case.exit_code() {

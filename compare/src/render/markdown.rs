@@ -2,7 +2,7 @@
 
 use layerbisect_dump::Stage;
 
-use super::{gate, printable, sentences};
+use super::{cases, gate, printable, sentences};
 use crate::ci::Case;
 use crate::text::{self, some_of, tap_list};
 use crate::{Report, Status};
@@ -13,10 +13,10 @@ const DETAILED_CASES: usize = 50;
 pub(super) fn render(cases: &[Case]) -> String {
     let mut blocks = Vec::new();
     if let [case] = cases {
-        blocks.push(format!("## layerbisect: {} {} {}", mark(case), code(&case.name), gate::result(case).0));
-        blocks.extend(case.report().map_or_else(|| vec![plain(&gate::reason(case))], details));
+        blocks.push(format!("## layerbisect: {} {} {}", mark(case), code(&case.name), cases::result(case).0));
+        blocks.extend(case.report().map_or_else(|| vec![plain(&cases::reason(case))], details));
     } else {
-        blocks.push(format!("## layerbisect: {}", gate::tally(cases).trim_end_matches('.')));
+        blocks.push(format!("## layerbisect: {}", cases::tally(cases).trim_end_matches('.')));
         blocks.push(table(&["case", "result", "agreement", "why"], cases.iter().map(case_row)));
         let failed = cases.iter().filter(|case| case.exit_code() != 0);
         for (name, report) in failed.filter_map(|case| Some((&case.name, case.report()?))).take(DETAILED_CASES) {
@@ -29,12 +29,12 @@ pub(super) fn render(cases: &[Case]) -> String {
 
 fn case_row(case: &Case) -> Vec<String> {
     let agreement = case.report().and_then(|report| report.argmax.as_ref()).map(|argmax| text::share(argmax.agreement));
-    let result = format!("{} {}", mark(case), gate::result(case).0);
-    vec![code(&case.name), result, agreement.unwrap_or_default(), plain(&gate::reason(case))]
+    let result = format!("{} {}", mark(case), cases::result(case).0);
+    vec![code(&case.name), result, agreement.unwrap_or_default(), plain(&cases::reason(case))]
 }
 
 fn mark(case: &Case) -> &'static str {
-    match gate::result(case).1 {
+    match cases::result(case).1 {
         Status::Match | Status::Noise => "✅",
         Status::Unclear | Status::Mistapped => "⚠️",
         Status::Diverged => "❌",
@@ -51,7 +51,7 @@ fn details(report: &Report) -> Vec<String> {
         blocks.extend([table(&gate::FLIP_COLUMNS, rows.into_iter().map(cells)), plain(&footnote)]);
     }
     blocks.push(sentence(sentences::verdict(report)));
-    let stages = [Stage::Inputs, Stage::Positions, Stage::Layers].map(|stage| match sentences::stage(report, stage) {
+    let stages = Stage::ALL.map(|stage| match sentences::stage(report, stage) {
         Some((status, taps)) => vec![stage.to_string(), status.to_string(), plain(&taps)],
         None => vec![stage.to_string(), "unchecked".to_owned(), String::new()],
     });

@@ -1,7 +1,9 @@
 //! Every renderer reads the one [`Report`].
 
+mod cases;
 mod file;
 mod gate;
+mod gate_table;
 mod html;
 mod junit;
 mod markdown;
@@ -39,7 +41,7 @@ pub(crate) fn emit_files(cases: &[Case], options: &CiOptions) -> Result<()> {
 }
 
 fn terminal(report: &Report) -> String {
-    table::render(report) + &suite::ruling(report)
+    table::render(report) + &gate_table::ruling(report)
 }
 
 fn print(text: &str) -> Result<()> {

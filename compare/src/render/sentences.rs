@@ -3,7 +3,7 @@
 use layerbisect_dump::{Stage, Tap};
 
 use crate::text::{self, count, ranges, row_word, tap_list};
-use crate::{Agreement, Cause, FloorSource, Parting, Pattern, Report, Status, Verdict};
+use crate::{Agreement, Cause, FloorSource, Parting, Pattern, Report, Status, TapReport, Verdict};
 
 /// The verdict's word, and the rest of its sentence.
 pub(crate) fn verdict(report: &Report) -> (&'static str, String) {
@@ -123,4 +123,12 @@ pub(crate) fn parting(report: &Report, parting: Parting) -> String {
         "Tokens part ways at step {}: the port feeds {ours}, where the reference chose {reference}{margin}. Later steps are not compared.",
         parting.step
     )
+}
+
+pub(crate) fn median(tap: &TapReport) -> String {
+    if tap.is_mostly_non_finite() { "NaN/Inf".to_owned() } else { text::error(tap.median) }
+}
+
+pub(crate) fn worst(tap: &TapReport) -> String {
+    if tap.first_non_finite().is_some() { "NaN/Inf".to_owned() } else { text::error(tap.max) }
 }

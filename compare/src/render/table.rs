@@ -7,7 +7,7 @@ use terminal_size::{Width, terminal_size_of};
 
 use super::{printable, sentences};
 use crate::text::{self, some_of, tap_list};
-use crate::{Report, Status, TapReport, Verdict};
+use crate::{Report, Status, TapReport};
 
 /// Text is wrapped to the terminal, within these widths. A pipe gets the wider.
 const WIDTHS: (usize, usize) = (60, 100);
@@ -23,15 +23,9 @@ pub(super) fn render(report: &Report) -> String {
 
 fn opening(report: &Report) -> String {
     let (word, rest) = sentences::verdict(report);
-    let status = match report.verdict {
-        Verdict::Match | Verdict::Noise => Status::Match,
-        Verdict::Inconclusive => Status::Unclear,
-        Verdict::Diverged => Status::Diverged,
-    };
-    let mut out = format!("{}{rest}\n", paint(word, colour(status).bold()));
+    let mut out = format!("{}{rest}\n", paint(word, colour(report.verdict.status()).bold()));
     if let Some(explanation) = &report.explanation {
-        let causes = if explanation.causes.is_empty() { explanation.cause.as_slice() } else { &explanation.causes };
-        for cause in causes {
+        for cause in explanation.all_causes() {
             out += "\n";
             out += &labelled("Cause", &sentences::cause(cause));
             out += &labelled("Evidence", &cause.evidence);
@@ -58,11 +52,11 @@ fn stages(report: &Report) -> String {
         }
         None => format!("{stage:LABEL_WIDTH$}{}\n", paint("unchecked", Style::new().dimmed())),
     };
-    [Stage::Inputs, Stage::Positions, Stage::Layers].map(line).concat()
+    Stage::ALL.map(line).concat()
 }
 
 fn taps(report: &Report) -> String {
-    let floats: Vec<_> = report.taps.iter().filter(|tap| !tap.tap.site.is_integer() && tap.rows > 0).collect();
+    let floats = report.float_taps();
     if floats.is_empty() {
         return String::new();
     }
@@ -106,16 +100,15 @@ fn run_rows(report: &Report, run: &[&TapReport]) -> Vec<(Vec<String>, Style)> {
 
 fn tap_row(report: &Report, tap: &TapReport) -> (Vec<String>, Style) {
     let is_first = Some(tap.tap) == report.tap;
-    let max = if tap.first_non_finite().is_some() { "NaN/Inf".to_owned() } else { text::error(tap.max) };
-    let (floor, bar) =
-        if tap.floor > 0.0 { (text::error(tap.floor), bar(tap.median / tap.floor)) } else { Default::default() };
+    let floor = if tap.floor > 0.0 { text::error(tap.floor) } else { String::new() };
+    let bar = if tap.floor > 0.0 && !tap.is_mostly_non_finite() { bar(tap.median / tap.floor) } else { String::new() };
     let status = if is_first { format!("{}  <- first", Status::Diverged) } else { tap.status.to_string() };
     let style = match tap.status {
         _ if is_first => colour(Status::Diverged).bold(),
         Status::Match | Status::Noise => Style::new(),
         status => colour(status),
     };
-    (vec![tap.tap.to_string(), text::error(tap.median), max, floor, bar, status], style)
+    (vec![tap.tap.to_string(), sentences::median(tap), sentences::worst(tap), floor, bar, status], style)
 }
 
 /// One block for each doubling from a quarter of the floor on.

@@ -46,7 +46,7 @@ fn damaged(seed: &[u8], damages: Vec<(Index, Damage)>) -> Vec<u8> {
 #[test]
 fn damaged_files_never_panic() {
     let bench = harness::Bench::new();
-    let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/seeds");
+    let seeds = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/seeds/compare");
     for folder in seeds.read_dir().unwrap().map(Result::unwrap) {
         let parser = &*folder.file_name().into_string().unwrap();
         if parser == "baseline" {

@@ -57,6 +57,13 @@ impl<'a> Archive<'a> {
         }
     }
 
+    /// Counts a copy of some entry's values as unpacked.
+    pub fn charge(&mut self, bytes: usize) -> Result<(), String> {
+        self.budget =
+            self.budget.checked_sub(bytes as u64).ok_or("has views too large to copy; save them contiguous")?;
+        Ok(())
+    }
+
     fn too_large(&self) -> String {
         let (free, packed) = (FREE_BYTES >> 20, self.file.len());
         format!(

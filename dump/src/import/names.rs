@@ -6,6 +6,8 @@ use crate::{Part, Site, Tap, side};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Slot {
     Tap(Tap),
+    /// A tap that is saved as one of transformers' `hidden_states`, whose last is taken after the final norm.
+    HiddenState(Tap),
     TopK(&'static str),
     /// Every deepstack set, one after another.
     Deepstack,
@@ -28,7 +30,8 @@ pub(crate) fn recognise(name: &str) -> Option<Slot> {
     if form == ["deepstack"] && !decode {
         return Some(Slot::Deepstack);
     }
-    site(&form.join(" "), index).filter(|site| !decode || site.is_per_token()).map(|site| Slot::Tap(site.tap(decode)))
+    let tap = site(&form.join(" "), index).filter(|site| !decode || site.is_per_token())?.tap(decode);
+    Some(if form == ["hidden", "states", "#"] { Slot::HiddenState(tap) } else { Slot::Tap(tap) })
 }
 
 /// The files of `llama-debug --save-logits`, which are named after the model.

@@ -29,12 +29,21 @@ impl Stored {
             return Err(Error::new(origin, format!("claims the shape {shape:?}, which its {bytes} bytes can't hold")));
         };
         let data = match self.data.slice(0, count * self.dtype.size()) {
-            Some(data) if count == 0 || self.is_row_major() && !self.big_endian => data,
+            Some(data) if count == 0 || self.is_in_place() => data,
             _ => self
                 .gather(count)
                 .ok_or_else(|| Error::new(&origin, "is too large to reorder in memory; save it contiguous"))?,
         };
         Ok(Tensor { data, dtype: self.dtype, shape: Some(self.shape), origin })
+    }
+
+    pub fn bytes_to_copy(&self) -> usize {
+        let count = element_count(&self.shape).filter(|&count| self.holds(count) && !self.is_in_place());
+        count.unwrap_or(0) * self.dtype.size()
+    }
+
+    fn is_in_place(&self) -> bool {
+        self.is_row_major() && !self.big_endian
     }
 
     fn holds(&self, count: usize) -> bool {

@@ -50,6 +50,7 @@ pub(super) fn read(file: &Bytes, origin: &str, wanted: &dyn Fn(&str) -> bool) ->
             strides: Some(strides),
             big_endian,
         };
+        archive.charge(stored.bytes_to_copy()).in_file(&origin)?;
         Ok((name, Some(stored.into_tensor(origin)?)))
     });
     entries.collect()

@@ -3,6 +3,7 @@
 use layerbisect_dump::{Part, Site, Tap};
 use maud::{Markup, html};
 
+use crate::render::sentences::{median, worst};
 use crate::text;
 use crate::{RowKind, TapReport};
 
@@ -65,23 +66,10 @@ pub(super) fn render(taps: &[&TapReport], first: Option<Tap>) -> Markup {
     }
 }
 
-/// The report's own median is of the finite rows alone.
-fn is_mostly_non_finite(tap: &TapReport) -> bool {
-    2 * tap.errors.iter().filter(|error| error.is_infinite()).count() > tap.rows
-}
-
-pub(super) fn median(tap: &TapReport) -> String {
-    if is_mostly_non_finite(tap) { "NaN/Inf".to_owned() } else { text::error(tap.median) }
-}
-
-pub(super) fn worst(tap: &TapReport) -> String {
-    if tap.first_non_finite().is_some() { "NaN/Inf".to_owned() } else { text::error(tap.max) }
-}
-
 fn mark(tap: &TapReport, column: f64, axes: &Axes) -> Markup {
     let x = axes.x(column + 0.5);
     let top = if tap.first_non_finite().is_some() { TOP } else { axes.y(tap.max) };
-    let dot = if is_mostly_non_finite(tap) { TOP } else { axes.y(tap.median) };
+    let dot = if tap.is_mostly_non_finite() { TOP } else { axes.y(tap.median) };
     html! {
         g class=(tap.status) {
             title {
@@ -91,7 +79,7 @@ fn mark(tap: &TapReport, column: f64, axes: &Axes) -> Markup {
             rect x=(axes.x(column)) y=(TOP) width=(tenths(axes.step)) height=(BOTTOM - TOP) {}
             line x1=(x) x2=(x) y1=(dot) y2=(top) {}
             circle cx=(x) cy=(dot) r=(tenths((axes.step * 0.4).clamp(1.5, 4.5))) {}
-            @if is_mostly_non_finite(tap) && axes.step > 3.5 * LETTER_WIDTH {
+            @if tap.is_mostly_non_finite() && axes.step > 3.5 * LETTER_WIDTH {
                 text x=(x) y=(TOP + 18.0) text-anchor="middle" { "NaN" }
             }
         }

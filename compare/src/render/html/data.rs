@@ -116,7 +116,7 @@ fn level(error: f32) -> u8 {
 /// The reference's token and margin; for a flip also the port's token, its regret, and 1 if that is only a bound.
 fn choice(choice: &Choice, is_far: bool) -> Value {
     let short = |logit: Option<f64>| logit.and_then(|logit| format!("{logit:.2e}").parse::<f64>().ok());
-    match choice.ours == choice.reference {
+    match choice.agrees() {
         true => json!([choice.reference, short(choice.margin)]),
         false => json!([choice.reference, short(choice.margin), choice.ours, short(choice.regret), u8::from(is_far)]),
     }

@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest, Sha256};
 
-use super::{gate, printable, sentences};
+use super::{cases, printable, sentences};
 use crate::Report;
 use crate::ci::Case;
 
@@ -31,27 +31,27 @@ pub(super) fn render_suite(cases: &[Case]) -> String {
     drawn.truncate(DRAWN_CASES);
     let body = html! {
         section {
-            h1 { (gate::tally(cases)) }
+            h1 { (cases::tally(cases)) }
             table.cases {
                 @for case in cases {
-                    @let (word, status) = gate::result(case);
+                    @let (word, status) = cases::result(case);
                     tr {
                         td { (summary::badge(word, status)) }
                         th { (printable(&case.name)) }
-                        td { (printable(&gate::reason(case))) }
+                        td { (printable(&cases::reason(case))) }
                     }
                 }
             }
         }
         @for (case, report) in &drawn {
-            @let (word, status) = gate::result(case);
+            @let (word, status) = cases::result(case);
             details.case open[case.exit_code() != 0] {
                 summary { (summary::badge(word, status)) " " (printable(&case.name)) }
                 (article(report, drawn.len()))
             }
         }
     };
-    page(&gate::tally(cases), &body)
+    page(&cases::tally(cases), &body)
 }
 
 /// One report. It shares the page's size with `reports` in all.

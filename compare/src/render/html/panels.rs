@@ -10,7 +10,7 @@ use crate::{Agreement, Report, TapReport};
 const LISTED_FLIPS: usize = 20;
 
 pub(super) fn taps(report: &Report) -> Markup {
-    let floats: Vec<_> = report.taps.iter().filter(|tap| !tap.tap.site.is_integer() && tap.rows > 0).collect();
+    let floats = report.float_taps();
     html! {
         @if !floats.is_empty() {
             section.taps {
@@ -33,8 +33,8 @@ fn tap_table(taps: &[&TapReport]) -> Markup {
             @for tap in taps {
                 tr {
                     td { (tap.tap) }
-                    td { (chart::median(tap)) }
-                    td { (chart::worst(tap)) }
+                    td { (sentences::median(tap)) }
+                    td { (sentences::worst(tap)) }
                     td { (text::error(tap.floor)) }
                     td class=(tap.status) { (tap.status) }
                 }
@@ -83,7 +83,7 @@ pub(super) fn rows(report: &Report) -> Markup {
 }
 
 fn costliest_flips(report: &Report, argmax: &Agreement) -> Markup {
-    let mut flips: Vec<_> = argmax.choices.iter().filter(|choice| choice.ours != choice.reference).collect();
+    let mut flips: Vec<_> = argmax.choices.iter().filter(|choice| !choice.agrees()).collect();
     flips.sort_by(|a, b| b.regret.unwrap_or(0.0).total_cmp(&a.regret.unwrap_or(0.0)));
     let rows: Vec<_> = flips.iter().take(LISTED_FLIPS).map(|choice| gate::flip(report, choice)).collect();
     html! {

@@ -5,25 +5,19 @@ use maud::{Markup, html};
 
 use crate::render::{gate, printable, sentences};
 use crate::text::{self, some_of, tap_list};
-use crate::{Cause, Report, Status, Verdict};
+use crate::{Cause, Report, Status};
 
 /// A longer prompt is cut. Its tokens still show on hover.
 const PROMPT_CHARS: usize = 4000;
 
 pub(super) fn opening(report: &Report) -> Markup {
     let (word, rest) = sentences::verdict(report);
-    let status = match report.verdict {
-        Verdict::Match | Verdict::Noise => Status::Match,
-        Verdict::Inconclusive => Status::Unclear,
-        Verdict::Diverged => Status::Diverged,
-    };
     let explanation = report.explanation.clone().unwrap_or_default();
-    let causes = if explanation.causes.is_empty() { explanation.cause.as_slice() } else { &explanation.causes };
     html! {
-        header class={ "verdict " (status) } data-exit=(report.exit_code()) {
+        header class={ "verdict " (report.verdict.status()) } data-exit=(report.exit_code()) {
             (subject(report))
             h1 { strong { (word) } (rest) }
-            @for one in causes { (cause(one)) }
+            @for one in explanation.all_causes() { (cause(one)) }
             (ruling(report))
             dl {
                 @if let Some(step) = &explanation.step { (advice("Step", &step.summary)) }
@@ -32,7 +26,7 @@ pub(super) fn opening(report: &Report) -> Markup {
                 (advice("Next", &report.next))
             }
             ol.stages {
-                @for stage in [Stage::Inputs, Stage::Positions, Stage::Layers] {
+                @for stage in Stage::ALL {
                     li {
                         b { (stage) } " "
                         @match sentences::stage(report, stage) {

@@ -2,18 +2,19 @@
 
 use anyhow::{Result, ensure};
 use layerbisect_dump::{ArgmaxFloor, Site, TOP_K, Tap, TopK};
+use rayon::prelude::*;
 
 use crate::pair::{Aligned, View};
 use crate::{Choice, Parting};
 
 /// The reference's best tokens at one row, best first, with their logits.
-pub(super) type Candidates = Vec<(i64, f64)>;
+pub(crate) type Candidates = Vec<(i64, f64)>;
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Choices {
-    pub(super) rows: Vec<Choice>,
+    pub rows: Vec<Choice>,
     /// One for each of `rows`, or none at all where the reference kept no logits.
-    pub(super) candidates: Vec<Candidates>,
+    pub candidates: Vec<Candidates>,
 }
 
 impl Choices {
@@ -24,7 +25,7 @@ impl Choices {
         let rows =
             expected.present.start.max(found.present.start)..expected.present.end.min(found.present.end).min(end);
         let candidates: Vec<_> =
-            rows.clone().map(|row| logits.candidates(row)).collect::<Option<_>>().unwrap_or_default();
+            rows.clone().into_par_iter().map(|row| logits.candidates(row)).collect::<Option<_>>().unwrap_or_default();
         ensure!(
             candidates.iter().flatten().all(|(_, logit)| logit.is_finite()),
             "{}: the reference has NaN or Inf among its best logits; make it again, in f32",
@@ -39,7 +40,7 @@ impl Choices {
     }
 
     pub fn flips(&self) -> impl Iterator<Item = &Choice> {
-        self.rows.iter().filter(|choice| choice.ours != choice.reference)
+        self.rows.iter().filter(|choice| !choice.agrees())
     }
 
     pub fn as_floor(&self) -> ArgmaxFloor {
@@ -102,7 +103,7 @@ fn fed(dump: &Aligned) -> Option<Vec<i64>> {
 }
 
 /// The token that a dump's own argmax gives each decode step.
-pub(super) fn greedy(dump: &Aligned) -> Option<Vec<i64>> {
+pub(crate) fn greedy(dump: &Aligned) -> Option<Vec<i64>> {
     let first = *dump.ids(Site::Argmax.into())?.values.last()?;
     let later = dump.ids(Site::Argmax.tap(true)).filter(|ids| ids.present.start == 0);
     Some(std::iter::once(first).chain(later.into_iter().flat_map(|ids| ids.values)).collect())
@@ -124,7 +125,7 @@ pub(crate) fn first_parting(reference: &Aligned, ours: &Aligned) -> Option<Parti
 }
 
 /// The reference's candidates at every prompt row, for judging decode steps by the prompt's flips.
-pub(super) fn prompt_candidates(reference: &Aligned) -> Vec<Candidates> {
+pub(crate) fn prompt_candidates(reference: &Aligned) -> Vec<Candidates> {
     let logits = Logits::of(reference, false);
-    (0..reference.rows).filter_map(|row| logits.candidates(row)).collect()
+    (0..reference.rows).into_par_iter().filter_map(|row| logits.candidates(row)).collect()
 }
