@@ -56,11 +56,9 @@ bench *args: build
 docs: build
     target/release/probe --list-faults=markdown > docs/faults.md
 
-# Fuzz one parser, named by its folder in fuzz/seeds; needs nightly Rust and `cargo install cargo-fuzz`
+# Fuzz one parser, named by its folder under fuzz/seeds; needs nightly Rust and `cargo install cargo-fuzz`
 fuzz parser seconds="120" *args:
-    test -d "fuzz/seeds/$1" || { echo "no such parser; there are:" $(ls fuzz/seeds) >&2; exit 2; }
-    mkdir -p "fuzz/corpus/$1"
-    PARSER="$1" cargo +nightly fuzz run --codegen-units 16 "${@:3}" parsers "fuzz/corpus/$1" "fuzz/seeds/$1" -- -max_total_time="${2:-120}" -timeout=10 -close_fd_mask=1
+    @fuzz/run.sh "$@"
 
 # Check formatting, lints and types
 lint:

@@ -1,34 +1,3 @@
-//! Runs a vision-language model in our own code, dumps it, and replays its steps to name the bug in a port.
-
-mod checkpoint;
-mod cli;
-mod commands;
-mod device;
-mod explain;
-mod faults;
-mod geometry;
-mod inputs;
-mod layers;
-mod models;
-mod process;
-mod progress;
-#[cfg(test)]
-mod properties;
-mod rounding;
-mod run;
-mod tensors;
-mod weights;
-
-use std::process::ExitCode;
-
-use clap::Parser;
-
-fn main() -> ExitCode {
-    process::report_panics_as_errors();
-    process::keep_freed_memory();
-    process::skip_teardown();
-    commands::dispatch(&cli::Cli::parse()).unwrap_or_else(|error| {
-        progress::say(format!("error: {error:#}"));
-        ExitCode::from(2)
-    })
+fn main() -> std::process::ExitCode {
+    layerbisect_probe::main()
 }

@@ -1,16 +1,32 @@
 //! What goes to stderr.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::io::Write;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+thread_local!(static IS_QUIET: Cell<bool> = const { Cell::new(false) });
+
 pub fn note(text: impl Display) {
-    say(format!("note: {text}"));
+    if !IS_QUIET.get() {
+        say(format!("note: {text}"));
+    }
+}
+
+/// For a trial of work that will be done again.
+pub fn without_notes<T>(work: impl FnOnce() -> T) -> T {
+    IS_QUIET.set(true);
+    let result = work();
+    IS_QUIET.set(false);
+    result
 }
 
 /// Unlike `eprintln!`, this doesn't panic if the reader has gone away.
 pub fn say(line: impl Display) {
+    if cfg!(test) {
+        return eprintln!("{line}"); // which the test harness captures
+    }
     _ = writeln!(std::io::stderr(), "{line}");
 }
 

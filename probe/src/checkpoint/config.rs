@@ -27,6 +27,10 @@ impl Config {
         Self { file: self.file.clone(), prefix: format!("{}{key}.", self.prefix), value: self.value[key].clone() }
     }
 
+    pub fn of_text_model(&self) -> Self {
+        if self.has("text_config") { self.section("text_config") } else { self.clone() }
+    }
+
     pub fn has(&self, key: &str) -> bool {
         !self.value[key].is_null()
     }

@@ -46,7 +46,10 @@ fn is_whole(folder: &Path) -> bool {
         let index: serde_json::Value = serde_json::from_slice(&std::fs::read(folder.join(INDEX_FILE)).ok()?).ok()?;
         Some(index["weight_map"].as_object()?.values().all(|shard| shard.as_str().is_some_and(has)))
     };
-    has("tokenizer.json") && (has(SINGLE_FILE) || shards() == Some(true))
+    let has_tower =
+        std::fs::read_to_string(folder.join("config.json")).is_ok_and(|json| json.contains("\"vision_config\""));
+    let has_processor = has("processor_config.json") || has("preprocessor_config.json");
+    has("tokenizer.json") && (has_processor || !has_tower) && (has(SINGLE_FILE) || shards() == Some(true))
 }
 
 fn download(id: &str, cache: &Cache) -> Result<()> {

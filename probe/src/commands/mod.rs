@@ -1,6 +1,7 @@
 //! What each way of calling `probe` does.
 
 mod answers;
+mod checks;
 mod explain;
 mod run;
 

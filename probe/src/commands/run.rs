@@ -6,14 +6,15 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use layerbisect_dump::{Dump, DumpWriter, Manifest, Site};
+use layerbisect_dump::{DumpWriter, Manifest, Site};
 
 use super::answers::{Answers, Difference};
+use super::checks::{check_taps, is_idle, open_source};
 use crate::cli::{Cli, RunArgs, read_cases};
 use crate::faults::Faults;
 use crate::inputs::Request;
 use crate::models::{Model, TowerMask};
-use crate::progress::{note, say};
+use crate::progress::{note, say, without_notes};
 use crate::rounding::Rounding;
 use crate::run::{AttentionPath, Ending, Feed, Fingerprints, Forward, Outcome, PrefixCache, Recorder, describe};
 
@@ -40,11 +41,16 @@ pub fn run(cli: &Cli) -> Result<ExitCode> {
 
 fn run_suite(path: &Path, cli: &Cli, models: &mut Models) -> Result<bool> {
     let cases = read_cases(path, cli)?;
+    healthy_model(&cases[0].cli, models)?;
     let place = |name: &str| format!("{}: case {name}", path.display());
-    let jobs = cases.iter().map(|case| Job::prepare(&case.cli, models).with_context(|| place(&case.name)));
+    // Every case is checked before any dump is replaced, and read again in its turn: all their pictures may not fit.
+    for case in &cases {
+        without_notes(|| Job::prepare(&case.cli, models).map(drop)).with_context(|| place(&case.name))?;
+    }
     let (mut passed, mut cache, mut cached_with) = (true, None, None);
-    for (case, job) in cases.iter().zip(jobs.collect::<Result<Vec<_>>>()?) {
+    for case in &cases {
         note(format!("case {}", case.name));
+        let job = Job::prepare(&case.cli, models).with_context(|| place(&case.name))?;
         let settings = job.cache_settings();
         if settings.is_none() || settings != cached_with {
             (cache, cached_with) = (None, settings);
@@ -54,18 +60,23 @@ fn run_suite(path: &Path, cli: &Cli, models: &mut Models) -> Result<bool> {
     Ok(passed)
 }
 
+fn healthy_model<'m>(cli: &Cli, models: &'m mut Models) -> Result<&'m Model> {
+    if cli.model.name.is_none() && models.is_empty() {
+        note("using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
+    }
+    Ok(match models.entry(cli.model.downsample.clone()) {
+        Entry::Occupied(loaded) => loaded.into_mut(),
+        Entry::Vacant(place) => place.insert(cli.model.load(None)?),
+    })
+}
+
 impl<'a> Job<'a> {
     fn prepare(cli: &'a Cli, models: &mut Models) -> Result<Self> {
         let (args, request) = (&cli.run, cli.input.read()?);
         ensure!(args.expect.is_none() || args.decode > 0, "--expect needs an answer to look in; pass --decode N");
         let source = cli.input.inputs_from.as_deref().map(|path| open_source(path, args)).transpose()?;
-        if cli.model.name.is_none() && models.is_empty() {
-            note("using the built-in model, a tiny MiniCPM-V 4.7 with random weights");
-        }
-        let healthy = match models.entry(cli.model.downsample.clone()) {
-            Entry::Occupied(loaded) => loaded.into_mut(),
-            Entry::Vacant(place) => place.insert(cli.model.load(None)?),
-        };
+        let healthy = healthy_model(cli, models)?;
+        check_taps(&args.taps, healthy)?;
         let faults = Faults(args.fault.iter().map(|flag| flag.resolve(healthy, args.chunk)).collect::<Result<_>>()?);
         let mut model = faults.model(healthy);
         match model.vision.as_mut().and_then(|vision| vision.tower.padding.as_mut()) {
@@ -87,6 +98,9 @@ impl<'a> Job<'a> {
             !faults.edits_cache_key() || !feed.prompt.crops.is_empty(),
             "--fault prefix-cache-ignores-image finds nothing to change in a request without a picture"
         );
+        for idle in faults.0.iter().filter(|injection| is_idle(injection, &model, &feed)) {
+            note(format!("--fault {} finds nothing to change in this request", idle.fault.id));
+        }
         Ok(Self { cli, model, faults, request, feed })
     }
 
@@ -154,15 +168,6 @@ impl<'a> Job<'a> {
             (self.cli.model.downsample.clone(), self.faults.to_string(), *dtype, *chunk, *tower_mask, *rows_argmax);
         (dump.is_none() && self.request.is_some()).then_some(settings)
     }
-}
-
-fn open_source(path: &Path, args: &RunArgs) -> Result<Dump> {
-    let target = args.dump.as_ref().and_then(|dump| dump.canonicalize().ok());
-    ensure!(
-        target.is_none() || target != path.canonicalize().ok(),
-        "--dump would replace --inputs-from; use another folder"
-    );
-    Ok(Dump::open(path)?)
 }
 
 fn is_timed(cli: &Cli) -> bool {

@@ -5,13 +5,12 @@ use std::collections::BTreeSet;
 use indicatif::ProgressBar;
 use layerbisect_dump::Site;
 
-use super::evidence::quantile;
 use super::extent::{Finding, spread};
-use super::fit::{Fitter, Trial};
 use super::lab::Lab;
-use super::search::{NEARLY_ALL, OVERFLOW, Outcome, Search};
-use crate::faults::{self, Faults, Injection};
-use crate::tensors::to_host;
+use super::mimic::is_mimic;
+use super::non_finite::{self, OVERFLOW, first_non_finite};
+use super::search::{Outcome, Search};
+use crate::faults::{self, Faults};
 
 /// Operations to spend on looking under the noise of steps that seem healthy. Some of each kind always get a look.
 const SCREENING_COST: f64 = 2e11;
@@ -60,7 +59,7 @@ impl Diagnosis {
     }
 
     pub fn excess(&self, lab: &Lab, step: usize) -> f64 {
-        lab.quick_remainder(step, &self.faults()).map_or(0.0, |left| left.excess)
+        lab.excess(step, &self.faults())
     }
 
     /// The first step whose own error is too large even with the faults that were found.
@@ -75,6 +74,17 @@ impl Diagnosis {
             self.excess(lab, step) < 2.0 && energy(&self.faults()) < 0.02 * energy(&Faults::default())
         };
         self.examined.iter().copied().filter(move |&step| self.excess(lab, step) > 1.0 && !is_mostly_explained(step))
+    }
+
+    fn explain_non_finite(&mut self, lab: &Lab) {
+        let Some(&step) = self.examined.last().filter(|&&step| first_non_finite(lab, step).is_some()) else { return };
+        match non_finite::cause(lab, step, &self.faults()) {
+            Outcome::Proved(causes) => {
+                self.findings.extend(causes.into_iter().map(|injection| Finding { injection, steps: vec![step] }))
+            }
+            Outcome::Tied(ids) => _ = self.tie.get_or_insert((ids, vec![step])),
+            Outcome::Nothing => {}
+        }
     }
 
     fn explain_loud_steps(&mut self, lab: &Lab, progress: &ProgressBar) {
@@ -109,7 +119,8 @@ impl Diagnosis {
             let waiting = Faults(proved.0[member + 1..].to_vec());
             self.findings.push(spread(lab, injection.clone(), panel, &self.examined, &self.faults().and(&waiting)));
         }
-        if proved.0.len() == 1 && self.last_finding_is_a_mimic(lab) {
+        let is_mimic = |found: &Finding| is_mimic(lab, found, &self.faults(), &self.alike(lab, found.steps[0]));
+        if proved.0.len() == 1 && self.findings.last().is_some_and(is_mimic) {
             self.findings.pop();
             return false;
         }
@@ -121,31 +132,6 @@ impl Diagnosis {
             self.findings.insert(index, finding);
         }
         true
-    }
-
-    /// One step can pass the proof by luck, so a fault that leaves much of the error is tested again on what it spread to.
-    fn last_finding_is_a_mimic(&self, lab: &Lab) -> bool {
-        let Some(Finding { injection, steps }) = self.findings.last() else { return false };
-        let with = self.faults();
-        let without = with.those(|other| other.to_string() != injection.to_string());
-        // A step that is still loud holds another bug, and says nothing about this one.
-        let steps = &Vec::from_iter(steps.iter().copied().filter(|&step| self.excess(lab, step) <= 1.0));
-        let left = lab.energy(steps, &with) / lab.energy(steps, &without);
-        let fits_each_row = || lab.contrast(&steps[..steps.len().min(3)], &with, &without).fits_each_row();
-        !steps.is_empty() && left > 1.0 - NEARLY_ALL && (self.is_a_sliver(lab, steps, left) || !fits_each_row())
-    }
-
-    /// The other layers show how much of the allowed noise this port really has. A fault whose steps stay well above
-    /// that, by more than it took away, is only the part of an unknown bug that happens to look like it.
-    fn is_a_sliver(&self, lab: &Lab, steps: &[usize], left: f64) -> bool {
-        let (with, mut others) = (self.faults(), self.alike(lab, steps[0]));
-        others.retain(|step| !steps.contains(step));
-        let level = |steps: &[usize]| {
-            let left = steps.iter().filter_map(|&step| lab.quick_remainder(step, &with));
-            quantile(&left.map(|left| left.level as f32).collect::<Vec<_>>(), 0.5)
-        };
-        let rise = level(steps) / level(&others);
-        others.len() >= 2 && rise > 1.15 && left * (1.0 - rise.powi(-2)) > 1.0 - left
     }
 
     /// The examined steps that can have the same faults as this one.
@@ -188,52 +174,4 @@ impl Diagnosis {
             }
         }
     }
-
-    /// NaN or Inf is an overflow, unless some other fault makes the replay blow up too.
-    fn explain_non_finite(&mut self, lab: &Lab) {
-        let Some(&step) = self.examined.last().filter(|&&step| first_non_finite(lab, step).is_some()) else { return };
-        let (known, panel) = (self.faults(), [step]);
-        let blows_up = |faults: &Faults| lab.exact(step, faults).is_some_and(|rows| !non_finite_rows(&rows).is_empty());
-        if blows_up(&known) {
-            return;
-        }
-        let fitter = Fitter::new(lab, &panel, &known);
-        let fixed = faults::all().filter(|fault| matches!(fault.values, faults::Values::None));
-        let guesses = fixed.flat_map(|fault| fitter.first_guesses(fault));
-        let rival = fitter.best_of(guesses.filter(|guess| blows_up(&known.with(guess.clone()))));
-        // Blowing up is not enough: it must fit the port's finite rows better, or put NaN just where the port has it.
-        let healthy_loss = lab.loss(&panel, &known);
-        let has_same_nan = |rival: &Trial| {
-            // All NaN says little, so the fault must also start where a mistake in shared code would.
-            let Injection { fault, layers, .. } = &rival.injection;
-            let starts_here = layers.as_ref().and_then(BTreeSet::first) == fault.layers_in(lab.model()).first();
-            let sides = lab.exact(step, &known.with(rival.injection.clone())).zip(lab.ours(step));
-            starts_here && sides.is_some_and(|(replay, (ours, _))| replay.isnan().equal(&ours.isnan()))
-        };
-        let culprit = match rival {
-            Some(rival) if rival.loss < healthy_loss || has_same_nan(&rival) => Some(rival.injection),
-            Some(rival) if rival.loss == healthy_loss => {
-                self.tie.get_or_insert((vec![OVERFLOW, rival.injection.fault.id], vec![step]));
-                return;
-            }
-            _ => None,
-        };
-        let overflow = || {
-            let fault = faults::all().find(|fault| fault.id == OVERFLOW)?;
-            let layers = lab.steps[step].to.site.layer().map(|layer| [layer].into());
-            Some(Injection { fault, setting: fault.default_setting(lab.model(), 0), layers })
-        };
-        self.findings.extend(culprit.or_else(overflow).map(|injection| Finding { injection, steps: vec![step] }));
-    }
-}
-
-/// The port's first row with NaN or Inf in this step's output.
-pub fn first_non_finite(lab: &Lab, step: usize) -> Option<usize> {
-    let (ours, present) = lab.replayer.port.floats(lab.steps[step].to)?;
-    non_finite_rows(&ours).first().map(|row| present.start + row)
-}
-
-fn non_finite_rows(rows: &tch::Tensor) -> Vec<usize> {
-    let finite: Vec<bool> = to_host(&rows.isfinite().all_dim(1, false));
-    (0..finite.len()).filter(|&row| !finite[row]).collect()
 }

@@ -170,9 +170,16 @@ impl<'a> Lab<'a> {
         if left.excess < 0.7 { Some(left) } else { self.remainder(step, faults) }
     }
 
-    /// The squared error that is left in these steps.
+    /// Above 1, the step's own error is more than rounding explains.
+    pub fn excess(&self, step: usize, faults: &Faults) -> f64 {
+        self.quick_remainder(step, faults).map_or(0.0, |left| left.excess)
+    }
+
+    /// The squared error that is left in these steps; infinite if the faults make a replay impossible.
     pub fn energy(&self, steps: &[usize], faults: &Faults) -> f64 {
-        steps.iter().filter_map(|&step| self.quick_remainder(step, faults)).map(|left| left.energy).sum()
+        // It doesn't depend on the noise, so that needs no draws of its own.
+        let energy = |step: usize| Some(self.evidence(step)?.remainder(&self.with_healthy_noise(step, faults)?).energy);
+        steps.iter().map(|&step| energy(step).unwrap_or(f64::INFINITY)).sum()
     }
 
     fn with_healthy_noise(&self, step: usize, faults: &Faults) -> Option<Replay> {

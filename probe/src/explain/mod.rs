@@ -6,7 +6,10 @@ mod exact;
 mod extent;
 mod fit;
 mod lab;
+mod mimic;
+mod non_finite;
 mod port;
+mod precision;
 mod replay;
 mod repro;
 mod search;
@@ -35,6 +38,7 @@ const CHEAP_STEP: f64 = 5e9;
 
 /// Adds the explanation to compare's report, and overrules its verdict where the replays know better.
 pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&Path>) -> Result<()> {
+    repro.map(|folder| repro::check_folder(folder, pair)).transpose()?;
     report.explanation = Some(Explanation::default());
     if report.verdict == Verdict::Match || report.verdict == Verdict::Inconclusive && report.capture.is_some() {
         report.notices.extend(repro.map(|_| verdict::NO_REPRO.to_owned()));
@@ -44,11 +48,13 @@ pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&P
     let replayer = Replayer::new(&port);
     let mut stories = if port.ids == port.reference_ids { vec![Vec::new()] } else { exact::tokens::stories(&port) };
     // Right pixels clear the picture itself, whatever the ids suggest.
-    if report.tap_report(Site::Pixels).is_some_and(|pixels| pixels.status <= Status::Noise) {
+    let has_right_pixels = report.tap_report(Site::Pixels).is_some_and(|pixels| pixels.status <= Status::Noise);
+    if has_right_pixels {
         stories.retain(|story| !story.iter().any(|found| matches!(found.injection.fault.edit, Edit::Picture(_))));
     }
     let mut recognised = likeliest_story(&replayer, &stories, report.precision);
-    let given = picture_faults(&recognised);
+    // A wrong grid with right pixels is in the markers alone.
+    let given = if has_right_pixels { Faults::default() } else { picture_faults(&recognised) };
 
     let steps = steps_with(&replayer, &given);
     let (lab, diagnosis) = diagnose(&replayer, &steps, &given, report);
@@ -90,23 +96,18 @@ fn likeliest_story(replayer: &Replayer, stories: &[Vec<Recognised>], precision: 
     if let [story] = left[..] { story.clone() } else { Vec::new() }
 }
 
-/// A precision that was only assumed gives way to a coarser one under which a fault is proved.
 fn diagnose<'a>(replayer: &'a Replayer, steps: &'a [Step], given: &'a Faults, report: &Report) -> (Lab<'a>, Diagnosis) {
     let at = |precision| {
         let lab = Lab::new(replayer, steps, given, precision);
         let diagnosis = diagnose_prompt_then_decode(&lab, report);
         (lab, diagnosis)
     };
-    if report.precision_source != PrecisionSource::Assumed {
-        return at(report.precision);
+    match report.precision_source {
+        PrecisionSource::Assumed => {
+            precision::diagnose_at_likeliest(&Lab::new(replayer, steps, given, report.precision), at)
+        }
+        _ => at(report.precision),
     }
-    let precision = verdict::apparent_precision(&Lab::new(replayer, steps, given, report.precision));
-    let first = at(precision);
-    let is_open = |(lab, diagnosis): &(Lab, Diagnosis)| diagnosis.first_unexplained(lab).is_some();
-    let coarser =
-        [Precision::Q8, Precision::Q4].into_iter().filter(|&coarser| precision > Precision::F32 && coarser > precision);
-    let mut retries = coarser.filter(|_| is_open(&first) && verdict::is_loud_throughout(&first.0, &first.1)).map(at);
-    retries.find(|retry| !is_open(retry)).unwrap_or(first)
 }
 
 /// A fault in the prompt also shows in the decode steps, so those are examined only after a healthy prompt.

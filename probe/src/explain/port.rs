@@ -11,6 +11,7 @@ use crate::faults::Faults;
 use crate::geometry::Size;
 use crate::inputs::{Crop, Position, Request};
 use crate::models::Model;
+use crate::progress::note;
 use crate::run::{Prompt, read_positions};
 use crate::tensors::from_array;
 
@@ -44,12 +45,13 @@ impl<'a> Port<'a> {
         let is_wrong =
             |decode| report.tap_report(Site::Positions.tap(decode)).is_some_and(|tap| tap.status == Status::Diverged);
         let own_positions = match side == Side::Ours && (is_wrong(false) || is_wrong(true) || ids != reference_ids) {
-            true => read_positions(pair.dump(side), ids.len(), decode_ids.len())?,
+            true => do_without("the port's positions", read_positions(pair.dump(side), ids.len(), decode_ids.len())),
             false => None,
         };
-        let request = Request::from_dump(pair.dump(Side::Reference))?.filter(|request| {
-            Prompt::prepare(model, request, &Faults::default()).is_ok_and(|prompt| prompt.ids == reference_ids)
-        });
+        let request =
+            do_without("the reference's request", Request::from_dump(pair.dump(Side::Reference))).filter(|request| {
+                Prompt::prepare(model, request, &Faults::default()).is_ok_and(|prompt| prompt.ids == reference_ids)
+            });
         let port =
             Self { model, pair, side, taps: pair.taps(side), request, reference_ids, ids, decode_ids, own_positions };
         port.check_model()?;
@@ -74,7 +76,8 @@ impl<'a> Port<'a> {
 
     /// Whether every id has an embedding, without which no text step can be replayed.
     pub fn has_valid_ids(&self) -> bool {
-        self.ids.iter().chain(&self.decode_ids).all(|id| (0..self.model.text.vocab).contains(id))
+        !self.ids.is_empty()
+            && self.ids.iter().chain(&self.decode_ids).all(|id| (0..self.model.text.vocab).contains(id))
     }
 
     pub fn taps(&self) -> &[Tap] {
@@ -149,4 +152,9 @@ impl<'a> Port<'a> {
         };
         if self.ids == self.reference_ids && faults.0.is_empty() { recorded().or_else(computed) } else { computed() }
     }
+}
+
+/// What `compare` could judge still gets its report, with fewer replays.
+fn do_without<T>(what: &str, read: Result<Option<T>>) -> Option<T> {
+    read.inspect_err(|error| note(format!("the replays do without {what}: {error:#}"))).ok()?
 }

@@ -172,21 +172,26 @@ impl<'a> Replayer<'a> {
         (rows.size() == [port.model.image_rows(&port.ids).len() as i64, port.model.text.width]).then_some(rows)
     }
 
+    /// `pooled` and the deepstack sets, as far as a text step adds them.
+    fn image_inputs(&self, step: &Step, faults: &Faults, draw: Draw) -> Option<(Option<Tensor>, Vec<Tensor>)> {
+        let (model, rows) = (self.port.model, |site| self.image_rows(site, step, faults, draw));
+        if model.image_rows(&self.port.ids).is_empty() {
+            return Some((None, Vec::new()));
+        }
+        // Sets of earlier layers are never added here, so any will do for them.
+        let sets = step.deepstack_sets(model);
+        let deepstack =
+            (0..sets.end).filter(|_| !sets.is_empty()).map(|set| rows(Site::Deepstack(set.max(sets.start))));
+        let pooled = if step.from.is_none() { Some(rows(Site::Pooled)?) } else { None };
+        Some((pooled, deepstack.collect::<Option<_>>()?))
+    }
+
     fn run_text(&self, step: &Step, faults: &Faults, draw: Draw) -> Option<Tensor> {
         let (port, scene) = (self.port, self.scene(faults));
         let (mut model, prompt_rows) = (faults.model(port.model), port.ids.len());
         let positions = scene.positions.as_ref()?;
         model.text.fit_length(&positions[..prompt_rows]);
-        let has_pictures = !model.image_rows(&port.ids).is_empty();
-        let image_rows = |site| has_pictures.then(|| self.image_rows(site, step, faults, draw));
-        // Sets of earlier layers are never added here, so any will do for them.
-        let sets = step.deepstack_sets(&model);
-        let deepstack = (0..sets.end)
-            .filter(|_| !sets.is_empty())
-            .filter_map(|set| image_rows(Site::Deepstack(set.max(sets.start))));
-        let deepstack = deepstack.collect::<Option<Vec<_>>>()?;
-        let pooled = image_rows(Site::Pooled).filter(|_| step.from.is_none());
-        let pooled = if let Some(pooled) = pooled { Some(pooled?) } else { None };
+        let (pooled, deepstack) = self.image_inputs(step, faults, draw)?;
 
         let (sequence, rounding) = (Sequence::new(&model, faults, &scene.prompt, positions), rounding(draw));
         let ids = if step.to.decode { [&port.ids[..], &port.decode_ids].concat() } else { port.ids.clone() };

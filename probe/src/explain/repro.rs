@@ -5,7 +5,8 @@ use std::io::BufWriter;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use layerbisect_compare::{Pair, Side};
 use layerbisect_dump::{Part, Site};
 use npyz::{AutoSerialize, WriteOptions, WriterBuilder};
 use tch::kind::Element;
@@ -16,6 +17,19 @@ use crate::faults::Faults;
 use crate::tensors::to_host;
 
 const FILES: [&str; 6] = ["input", "ids", "positions", "deepstack", "expected", "actual"];
+
+/// Files with these names are replaced, so they must be those of an earlier `--repro`.
+pub fn check_folder(folder: &Path, pair: &Pair) -> Result<()> {
+    let (shown, real) = (folder.display(), folder.canonicalize().ok());
+    let is_dump = |side| real.is_some() && pair.dump(side).path().canonicalize().ok() == real;
+    ensure!(
+        !is_dump(Side::Reference) && !is_dump(Side::Ours),
+        "--repro: {shown} is one of the dumps; use another folder"
+    );
+    let has = |name: &&str| folder.join(format!("{name}.npy")).exists();
+    let foreign = FILES.into_iter().find(has).filter(|_| !["expected", "actual"].iter().all(has));
+    foreign.map_or(Ok(()), |name| anyhow::bail!("--repro: {shown}/{name}.npy would be lost; use another folder"))
+}
 
 /// Returns a sentence that says what was written.
 pub fn write(lab: &Lab, step: usize, folder: &Path) -> Result<String> {

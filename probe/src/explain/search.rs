@@ -1,9 +1,9 @@
 //! Looks for the faults that reproduce a panel of steps, and names none unless it has proved them.
 
-use super::diagnosis::first_non_finite;
-use super::evidence::Remainder;
+use super::evidence::{Contrast, Remainder};
 use super::fit::{Fitter, Trial, edges};
 use super::lab::Lab;
+use super::non_finite::{OVERFLOW, first_non_finite};
 use crate::faults::{self, Fault, Faults, Injection, Values};
 
 /// How many standard deviations a new fault must stand clear of the noise. Hundreds are tried, and some are fitted.
@@ -27,9 +27,6 @@ const SURELY_WRONG: f32 = 15.0;
 
 /// A thorough search is skipped if it would take more operations than this.
 const THOROUGH_COST: f64 = 1e12;
-
-/// Named from NaN and Inf alone: no replay reproduces another engine's overflow.
-pub const OVERFLOW: &str = "f16-overflow";
 
 const DECODE_ONLY: &str = "decode-delta-lost";
 
@@ -68,7 +65,7 @@ impl Search<'_> {
         // A step that blows up is chaotic, and any second fault would take some of what is left.
         let is_steady = self.panel.iter().all(|&step| first_non_finite(self.lab, step).is_none());
         let openings = ranked.iter().take(if self.is_loud && is_steady && !thorough { 2 } else { 0 });
-        let worth_building_on = self.energy(&Faults::default()).map(|before| 0.8 * before);
+        let worth_building_on = 0.8 * self.energy(&Faults::default());
         let openings = openings.map(|opening| Faults(vec![opening.injection.clone()]));
         let mut sets = openings.filter(|set| self.energy(set) < worth_building_on).filter_map(|set| self.extend(set));
         sets.next().map_or(Outcome::Nothing, |set| self.check_members(set))
@@ -118,11 +115,7 @@ impl Search<'_> {
         let is_loud = |&step: &usize| self.lab.remainder(step, base).is_some_and(|left| left.excess > 1.0);
         let clearance = |best: &Trial| {
             let with = base.with(best.injection.clone());
-            self.panel
-                .iter()
-                .map(|&step| self.lab.quick_contrast(step, &with, base))
-                .sum::<super::evidence::Contrast>()
-                .clearance()
+            self.panel.iter().map(|&step| self.lab.quick_contrast(step, &with, base)).sum::<Contrast>().clearance()
         };
         self.panel.iter().any(is_loud) || best.is_some_and(|best| clearance(best) > 0.6 * CLEARANCE)
     }
@@ -130,7 +123,7 @@ impl Search<'_> {
     /// Adds the best further fault until the panel is reproduced, refitting the earlier ones beside it.
     fn extend(&self, mut set: Faults) -> Option<Faults> {
         while set.0.len() < MOST_FAULTS {
-            let before = self.energy(&set)?;
+            let before = self.energy(&set);
             set.0.push(self.rank(&set, false).first()?.injection.clone());
             for member in (0..set.0.len()).cycle().take(2 * set.0.len()) {
                 set.0[member] = self.refit(&set, member);
@@ -138,7 +131,7 @@ impl Search<'_> {
             if self.reproduces(&set) {
                 return Some(self.without_idle(set)).filter(|set| self.is_proved(set));
             }
-            if self.energy(&set)? > 0.6 * before {
+            if self.energy(&set) > 0.6 * before {
                 break;
             }
         }
@@ -158,8 +151,8 @@ impl Search<'_> {
         set
     }
 
-    fn energy(&self, set: &Faults) -> Option<f64> {
-        Some(self.remainders(set)?.iter().map(|left| left.energy).sum())
+    fn energy(&self, set: &Faults) -> f64 {
+        self.lab.energy(self.panel, &self.known.and(set))
     }
 
     fn is_proved(&self, set: &Faults) -> bool {
@@ -169,8 +162,7 @@ impl Search<'_> {
     /// Whether the port has this member's signature, at full size and clear of the noise.
     fn is_needed(&self, set: &Faults, member: usize) -> bool {
         let contrast = self.lab.contrast(self.panel, &self.known.and(set), &self.known.and(&set.without(member)));
-        let explains_nearly_all =
-            || self.energy(set) <= self.energy(&set.without(member)).map(|before| (1.0 - NEARLY_ALL) * before);
+        let explains_nearly_all = || self.energy(set) <= (1.0 - NEARLY_ALL) * self.energy(&set.without(member));
         contrast.clearance() >= CLEARANCE
             && (contrast.ratio() - 1.0).abs() <= 0.1 + 2.5 * contrast.uncertainty()
             && (contrast.fits_each_row() || explains_nearly_all())

@@ -1,12 +1,13 @@
 //! Writes a diagnosis into compare's report.
 
-use layerbisect_compare::{Cause, Explanation, Report, Status, Verdict};
-use layerbisect_dump::{Precision, Site, Stage, Tap};
+use layerbisect_compare::{Cause, Explanation, Report, Status, TapReport, Verdict, text};
+use layerbisect_dump::{Part, Site, Stage, Tap};
 
-use super::diagnosis::{Diagnosis, first_non_finite};
+use super::diagnosis::Diagnosis;
 use super::evidence::quantile;
 use super::exact::Recognised;
 use super::lab::Lab;
+use super::non_finite::first_non_finite;
 use super::wording;
 use crate::faults::{Edit, Faults};
 
@@ -68,7 +69,7 @@ impl Conclusion<'_> {
             (Tap::from(site), wording::recognised_cause(found, lab.model()))
         });
         let replayed = findings.iter().map(|finding| {
-            let others = all.those(|other| other.to_string() != finding.injection.to_string());
+            let others = all.other_than(&finding.injection);
             (lab.steps[finding.steps[0]].to, wording::replayed_cause(lab, finding, &all, &others))
         });
         let mut causes: Vec<(Tap, Cause)> = exact.chain(replayed).collect();
@@ -82,7 +83,7 @@ impl Conclusion<'_> {
         let was_replayed = |tap: Tap| self.diagnosis.examined.iter().any(|&step| lab.steps[step].to == tap);
         // An error below f32's rounding makes no tap wrong until it has grown.
         let to = lab.steps[step].to;
-        let is_visible = |tap: &&layerbisect_compare::TapReport| tap.tap >= to && tap.status != Status::Match;
+        let is_visible = |tap: &&TapReport| tap.tap >= to && tap.status != Status::Match;
         let tap = report.tap_report(to).and_then(|_| report.taps.iter().find(is_visible)).map_or(to, |tap| tap.tap);
         let exact_failure = report.taps.iter().find(|tap| {
             tap.status == Status::Diverged && matches!(tap.tap.site, Site::Ids | Site::Positions) && !tap.tap.decode
@@ -134,7 +135,7 @@ impl Conclusion<'_> {
     fn next(&self, report: &Report, causes: &[Cause], has_step: bool) -> String {
         let port = self.lab.replayer.port;
         let finer = match report.tap.map(|tap| tap.site) {
-            Some(Site::Layer(layer, _)) if !port.has(Site::Layer(layer, layerbisect_dump::Part::Attn)) => {
+            Some(Site::Layer(layer, _)) if !port.has(Site::Layer(layer, Part::Attn)) => {
                 format!("every layer.N.out, and layer.{layer}.attn and layer.{layer}.mlp")
             }
             Some(site) if site.stage() == Stage::Inputs => "pixels and the tower's taps".into(),
@@ -160,7 +161,8 @@ impl Conclusion<'_> {
                 format!("Pass --precision {0} if the port is quantised: at {0}, every step's own error is rounding.", self.lab.precision)
             }
             Verdict::Diverged => {
-                format!("No fault in the catalogue reproduces this. {}", report.next.split("`probe --explain").next().unwrap_or_default().trim_end())
+                let suspects = report.next.split(text::EXPLAIN_COMMAND).next().unwrap_or_default();
+                format!("No fault in the catalogue reproduces this. {}", suspects.trim_end())
             }
             Verdict::Noise if report.argmax.is_none() || report.taps.iter().any(|tap| tap.tap.site.layer().is_some()) => {
                 "No fault in the catalogue shows under the noise either. A longer prompt and other picture sizes test more.".into()
@@ -168,19 +170,4 @@ impl Conclusion<'_> {
             _ => report.next.clone(),
         }
     }
-}
-
-/// f32 if some row comes through a layer exactly, which no 16-bit arithmetic does, and otherwise the lab's own.
-pub fn apparent_precision(lab: &Lab) -> Precision {
-    const EXACT: f64 = 1e-3;
-    let layers = (0..lab.steps.len()).filter(|&step| lab.steps[step].to.site.layer().is_some()).take(4);
-    let mut least =
-        layers.filter_map(|step| lab.remainder(step, &Faults::default())).map(|left| quantile(&left.rows, 0.0));
-    if least.any(|least| 0.0 < least && least < EXACT) { Precision::F32 } else { lab.precision }
-}
-
-/// Quantisation leaves no layer quiet.
-pub fn is_loud_throughout(lab: &Lab, diagnosis: &Diagnosis) -> bool {
-    let mut layers = diagnosis.examined.iter().filter(|&&step| !lab.steps[step].text_layers(lab.model()).is_empty());
-    layers.all(|&step| lab.remainder(step, &diagnosis.faults()).is_none_or(|left| left.level > 1.0))
 }

@@ -1,15 +1,14 @@
 //! Turns findings into the report's causes and step.
 
-use layerbisect_compare::{Cause, CauseValue, Step};
+use layerbisect_compare::{Cause, CauseValue, Step, text};
 use layerbisect_dump::{Part, Site};
 use tch::Kind;
 
-use super::diagnosis::first_non_finite;
 use super::evidence::{Contrast, quantile};
 use super::exact::Recognised;
 use super::extent::Finding;
 use super::lab::Lab;
-use super::search::OVERFLOW;
+use super::non_finite::{OVERFLOW, first_non_finite};
 use crate::faults::{Edit, Faults, Injection, Values};
 use crate::models::Model;
 use crate::tensors::{sum_last, take_rows, to_host};
@@ -76,18 +75,26 @@ fn cause(injection: &Injection, model: &Model, explained: f64, mut evidence: Str
         _ if setting.number.fract() == 0.0 => Some(CauseValue::Integer(setting.number as i64)),
         _ => Some(CauseValue::Number(setting.number)),
     };
-    let place = if matches!(fault.edit, Edit::Positions(_)) && layers.is_some() { ", inside its layers" } else { "" };
+    let final_norm = injection.final_norm(model);
+    let numbered: Vec<usize> = layers.iter().flatten().copied().filter(|&layer| Some(layer) != final_norm).collect();
+    let place = match fault.edit {
+        Edit::Positions(_) if layers.is_some() => ", inside its layers",
+        Edit::Norm(_) if layers.is_some() && numbered.is_empty() => ", in the final norm",
+        _ => "",
+    };
     let what = format!("The port {}{place}.", fault.wrong.replace('`', ""));
-    // The final norm is the layer after the last, and has no number for users.
-    let is_layer = |layer: &usize| !matches!(fault.edit, Edit::Norm(_)) || *layer < model.text.layers.len();
-    let numbered: Vec<usize> = layers.iter().flatten().copied().filter(is_layer).collect();
     if !matches!(fault.edit, Edit::Ids(_) | Edit::Layout(_)) && fault.id != OVERFLOW {
-        let everywhere =
-            numbered == fault.layers_in(model) && !matches!(fault.edit, Edit::Positions(_)) || numbered.is_empty();
-        let flag = Injection { layers: (!everywhere).then(|| numbered.iter().copied().collect()), ..injection.clone() };
-        evidence += &format!(" `probe --fault {flag}` makes the same mistake.");
+        evidence += &format!(" `probe --fault {}` makes the same mistake.", shortest_flag(injection, model));
     }
     Cause { id: fault.id.into(), value, layers: numbered, explained, what, evidence, fix: fault.fix.into() }
+}
+
+/// Without its layers, if it acts in the same ones then.
+fn shortest_flag(injection: &Injection, model: &Model) -> Injection {
+    let everywhere = injection.fault.layers_in(model).into_iter().chain(injection.final_norm(model)).collect();
+    let is_inside = matches!(injection.fault.edit, Edit::Positions(_));
+    let layers = injection.layers.clone().filter(|layers| !layers.is_empty() && (is_inside || *layers != everywhere));
+    Injection { layers, ..injection.clone() }
 }
 
 /// Describes a step whose own error is too large, with the known `faults` taken out.
@@ -114,8 +121,8 @@ pub fn unexplained_step(lab: &Lab, step: usize, faults: &Faults) -> Option<Step>
             rows.len(),
             left.rows.len(),
             list(&rows),
-            percent(error),
-            percent(noise),
+            text::error(error),
+            text::error(noise),
             if channels.is_empty() { "across the channels".into() } else { format!("in channels {}", list(&channels)) }
         ),
     };
@@ -144,21 +151,12 @@ fn sizes(lab: &Lab, step: usize, faults: &Faults, wrong: &[usize]) -> Option<(f6
     Some((relative(&ours), relative(&noisy), if holds_the_error { channels } else { Vec::new() }))
 }
 
-/// With two significant digits, however small it is.
-fn percent(share: f64) -> String {
-    let decimals = (-1.0 - share.log10().floor()).clamp(0.0, 7.0) as usize;
-    format!("{:.decimals$}%", 100.0 * share)
-}
-
 /// Rising numbers as runs, such as `0-3, 7, ...`.
 fn list(numbers: &[usize]) -> String {
-    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    let mut runs: Vec<String> = runs.collect();
+    let ranges = text::ranges(numbers);
+    let mut runs: Vec<&str> = ranges.split(',').collect();
     if runs.len() > 6 {
-        runs.splice(5..runs.len() - 1, ["...".to_owned()]);
+        runs.splice(5..runs.len() - 1, ["..."]);
     }
     runs.join(", ")
 }

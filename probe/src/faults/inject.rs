@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use anyhow::{Context, Result};
+use layerbisect_compare::text::ranges;
 use tch::{Kind, Tensor};
 
 use super::{Edit, Fault, NormPlace, Setting, Values};
@@ -16,11 +17,16 @@ use crate::models::{Model, Vision};
 pub struct Injection {
     pub fault: &'static Fault,
     pub setting: Setting,
-    /// `None` is everywhere. The final norm is the layer after the last. A position fault that names layers acts inside them, and leaves the `positions` tap right.
+    /// `None` is everywhere. A position fault that names layers acts inside them, and leaves the `positions` tap right.
     pub layers: Option<BTreeSet<usize>>,
 }
 
 impl Injection {
+    /// For a fault in the norms, the final norm counts as the layer after the last.
+    pub fn final_norm(&self, model: &Model) -> Option<usize> {
+        matches!(self.fault.edit, Edit::Norm(_)).then_some(model.text.layers.len())
+    }
+
     fn covers(&self, layer: usize) -> bool {
         self.layers.as_ref().is_none_or(|layers| layers.contains(&layer))
     }
@@ -42,7 +48,7 @@ impl fmt::Display for Injection {
             Values::Names(_) => write!(f, "={}", setting.name)?,
             _ => write!(f, "={}", setting.number)?,
         }
-        let layers = layers.as_ref().map(|layers| layers.iter().map(usize::to_string).collect::<Vec<_>>().join(","));
+        let layers = layers.as_ref().map(|layers| ranges(&Vec::from_iter(layers.iter().copied())));
         layers.map_or(Ok(()), |layers| write!(f, "@{layers}"))
     }
 }
@@ -64,6 +70,10 @@ impl Faults {
 
     pub fn without(&self, index: usize) -> Self {
         Self([&self.0[..index], &self.0[index + 1..]].concat())
+    }
+
+    pub fn other_than(&self, injection: &Injection) -> Self {
+        self.those(|other| other.to_string() != injection.to_string())
     }
 
     pub fn those(&self, keep: impl Fn(&Injection) -> bool) -> Self {

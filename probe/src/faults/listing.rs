@@ -14,6 +14,7 @@ Each fault is a mistake that real ports have shipped. `probe --explain` tries th
 `probe MODEL --list-faults` lists those that a model can have.
 
 - Without `@LAYERS` a fault is in every layer that can have it. For a fault in the tower's blocks, they are the tower's.
+  For a fault in the norms, the final norm is the layer after the last, and `@all` leaves it out.
 - A position fault changes the `positions` tap. With `@LAYERS` or `@all` it acts inside the layers, and the tap looks right.
 - A chunk fault takes its chunk size from `--chunk`, or else uses 64.
 - `prefix-cache-state-missing` acts as if that many rows, 64 by default, came from a cache; with `--prefix-cache`, on real hits.

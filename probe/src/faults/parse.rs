@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
+use layerbisect_compare::text::ranges;
 
 use super::{Fault, Injection, Setting, Values, all};
 use crate::models::Model;
@@ -53,15 +54,18 @@ impl FaultFlag {
             Layers::All => possible.clone(),
             Layers::These(layers) => layers,
         });
-        if let Some(layers) = &layers {
+        let injection = Injection { fault: self.fault, setting, layers };
+        if let Some(layers) = &injection.layers {
+            let possible: Vec<usize> = possible.into_iter().chain(injection.final_norm(model)).collect();
             let count = model.text.layers.len().max(possible.last().map_or(0, |last| last + 1));
             ensure!(!possible.is_empty(), "--fault {id} is not in any one layer; leave out the @LAYERS");
             ensure!(
-                !layers.is_disjoint(&possible) && layers.iter().all(|&layer| layer < count),
-                "--fault {id} can be in layers {possible:?} of this model"
+                possible.iter().any(|layer| layers.contains(layer)) && layers.iter().all(|&layer| layer < count),
+                "--fault {id} can be in layers {} of this model",
+                ranges(&possible)
             );
         }
-        Ok(Injection { fault: self.fault, setting, layers })
+        Ok(injection)
     }
 }
 

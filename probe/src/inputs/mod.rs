@@ -15,6 +15,7 @@ mod request;
 mod template;
 mod tokenizer;
 mod video;
+mod watchdog;
 
 pub use chat::Chat;
 pub use json_file::read_json;
@@ -22,7 +23,7 @@ pub use layout::{Crop, Layout, Slicing};
 pub use packing::Packing;
 pub use picture::{MAX_PIXELS, Picture};
 pub use pixels::{CLIP_STATISTICS, Filter, HALF_STATISTICS, Library, PixelSpec, Statistics};
-pub use positions::{Position, PositionScheme, continue_positions};
+pub use positions::{Position, PositionScheme, continue_positions, next_position};
 pub use processors::{Frames, Pairs, Processor, Slices, Tiles, VideoProcessor, Whole};
 pub use request::Request;
 pub use template::Template;

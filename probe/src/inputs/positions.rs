@@ -25,8 +25,11 @@ fn count_positions(from: i64, rows: usize) -> impl Iterator<Item = Position> {
 
 /// Generated tokens go on from the largest position.
 pub fn continue_positions(positions: &mut Vec<Position>, steps: usize) {
-    let next = positions.iter().flatten().max().map_or(0, |last| last + 1);
-    positions.extend(count_positions(next, steps));
+    positions.extend(count_positions(next_position(positions), steps));
+}
+
+pub fn next_position(positions: &[Position]) -> i64 {
+    positions.iter().flatten().max().map_or(0, |last| last + 1)
 }
 
 impl PositionScheme {

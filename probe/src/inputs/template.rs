@@ -11,9 +11,9 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Value, json};
 
+use super::watchdog::within_limits;
 use super::{Chat, Tokenizer};
 use crate::checkpoint::Checkpoint;
-use crate::process;
 
 /// Template instructions. A long conversation takes some tens of thousands.
 const FUEL: u64 = 20_000_000;
@@ -48,7 +48,7 @@ impl Template {
         // A template is a stranger's program, and fuel alone doesn't bound one that works on huge strings.
         let describe =
             |problem: &str| format!("{}: the chat template failed: {problem}; mend it or pass --raw", self.origin);
-        process::within_limits(describe, move || {
+        within_limits(describe, move || {
             environment()?.render_str(&source, Serde(&context)).map_err(|error| match error.kind() {
                 ErrorKind::OutOfFuel => anyhow!("it never ends"),
                 _ => anyhow!("{error}"),

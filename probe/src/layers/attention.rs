@@ -9,6 +9,9 @@ use crate::rounding::Rounding;
 use crate::tensors::table;
 use crate::weights::Scope;
 
+/// A mask is made for this many rows at a time, or its size would grow with the square of the prompt.
+const MASK_ROWS: usize = 1024;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct AttentionSpec {
     pub heads: i64,
@@ -133,12 +136,17 @@ impl Attention {
         let (rows, seen) = (q.size()[2], k.size()[2]);
         let window = self.spec.window.filter(|&window| window < seen);
         // The kernel's own causal mask starts at the top left, so it suits only a first call.
-        let mask = (window.is_some() || (1 < rows && rows < seen)).then(|| {
-            let keys = table(&Vec::from_iter(0..seen), &q);
-            let distance = keys.narrow(0, seen - rows, rows).unsqueeze(1) - keys;
-            distance.ge(0).logical_and(&distance.lt(window.unwrap_or(seen)))
+        if window.is_none() && (rows == 1 || rows == seen) {
+            return self.attend([q, k, v], None, rows > 1).squeeze_dim(0);
+        }
+        let blocks = (0..rows).step_by(MASK_ROWS).map(|first| {
+            let (count, earlier) = ((rows - first).min(MASK_ROWS as i64), seen - rows + first);
+            let causal = Tensor::ones([count, earlier + count], (Kind::Bool, q.device())).tril(earlier);
+            let mask = window.map_or(causal.shallow_clone(), |window| causal.triu(earlier + 1 - window));
+            let [k, v] = [&k, &v].map(|side| side.narrow(2, 0, earlier + count));
+            self.attend([q.narrow(2, first, count), k, v], Some(&mask), false).squeeze_dim(0)
         });
-        self.attend([q, k, v], mask.as_ref(), mask.is_none() && rows > 1).squeeze_dim(0)
+        Tensor::cat(&blocks.collect::<Vec<_>>(), 0)
     }
 
     /// Neighbouring segments of one length run as a batch, so no mask is needed to keep them apart.

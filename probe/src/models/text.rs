@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use super::text_spec::{MixerSpec, TextSpec};
 use crate::checkpoint::Config;
-use crate::inputs::Position;
+use crate::inputs::{Position, next_position};
 use crate::layers::{Attention, DecoderLayer, DeltaNet, Linear, Mixer, Mlp, RmsNorm, Rope};
 use crate::rounding::Rounding;
 use crate::weights::{Scope, Store, Weight};
@@ -35,7 +35,7 @@ impl Head {
 
 impl TextModel {
     pub(super) fn load(config: &Config, store: &Store) -> Result<Self> {
-        let text_config = if config.has("text_config") { config.section("text_config") } else { config.clone() };
+        let text_config = config.of_text_model();
         let scope = store
             .holder_of("embed_tokens.weight")
             .or_else(|| store.holder_of("layers.0.input_layernorm.weight"))
@@ -59,7 +59,7 @@ impl TextModel {
 
     /// Readies the ropes for a prompt with these positions.
     pub fn fit_length(&mut self, positions: &[Position]) {
-        let length = positions.iter().flatten().max().map_or(0, |last| last + 1);
+        let length = next_position(positions);
         let ropes = self.layers.iter_mut().filter_map(|layer| layer.attention()?.rope.as_mut());
         ropes.for_each(|rope| rope.fit_length(length));
     }

@@ -28,7 +28,12 @@ impl Feed {
     }
 
     pub fn from_dump(model: &Model, dump: &Dump, faults: &Faults, steps: usize) -> Result<Self> {
-        let ids = faults.ids(dump.ids(Site::Ids).context("it has no `ids`")?, model)?;
+        let given = dump.ids(Site::Ids).context("it has no `ids`")?;
+        let ids = faults.ids(given.clone(), model)?;
+        ensure!(
+            ids.len() <= given.len() || dump.tensor(Site::Positions).is_none(),
+            "--fault adds ids, for which it has no positions; give the request itself"
+        );
         check_ids(model, &ids, steps)?;
         let decode_ids = dump.ids(Site::Ids.tap(true)).unwrap_or_default();
         check_vocabulary(model, &decode_ids)?;

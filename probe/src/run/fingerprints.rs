@@ -7,13 +7,17 @@ use tch::{Kind, Tensor};
 
 use crate::tensors::to_host;
 
-/// For each row of each tap, the sum of its values' bit patterns. They stay on the device, so taking them never waits.
+/// For each row of each tap, a checksum of its values' bit patterns. They stay on the device, so taking them
+/// never waits.
 #[derive(Default)]
 pub struct Fingerprints(BTreeMap<Tap, Vec<Tensor>>);
 
 impl Fingerprints {
     pub fn add(&mut self, tap: Tap, rows: &Tensor) {
-        let sums = rows.contiguous().view_dtype(Kind::Int).sum_dim_intlist(-1, false, Kind::Int64);
+        let bits = rows.contiguous().view_dtype(Kind::Int);
+        // An odd weight for each column, or values that swap places or move by opposite steps would cancel.
+        let weights = Tensor::arange_start_step(1, 2 * bits.size().last().unwrap_or(&1), 2, (Kind::Int, bits.device()));
+        let sums = (bits * weights).sum_dim_intlist(-1, false, Kind::Int64);
         self.0.entry(tap).or_default().push(sums.flatten(0, -1));
     }
 
@@ -45,5 +49,15 @@ mod tests {
         };
         assert_eq!(taken(1.0).first_difference(&taken(1.0)), None);
         assert_eq!(taken(1.0).first_difference(&taken(1_f32.next_up())), Some(Site::FinalNorm.into()));
+    }
+
+    #[test]
+    fn swapped_values_are_a_difference() {
+        let taken = |row: [f32; 2]| {
+            let mut fingerprints = Fingerprints::default();
+            fingerprints.add(Site::Embed.into(), &Tensor::from_slice2(&[row]));
+            fingerprints
+        };
+        assert_eq!(taken([0.3, 0.7]).first_difference(&taken([0.7, 0.3])), Some(Site::Embed.into()));
     }
 }

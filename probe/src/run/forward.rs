@@ -48,7 +48,7 @@ struct Pass<'a, 'r> {
 }
 
 impl Forward<'_> {
-    /// Stops as soon as nothing later is wanted.
+    /// Stops after the last stage that is wanted.
     pub fn run(&self, feed: &Feed, cache: Option<&mut PrefixCache>, recorder: &mut Recorder) -> Result<Outcome> {
         let (stopwatch, rows) = (Stopwatch::start(self.model.device), feed.prompt.ids.len());
         let positions = &self.faults.positions(&feed.positions, None, rows, &feed.prompt.crops);

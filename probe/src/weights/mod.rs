@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
+use layerbisect_compare::text::some_of;
 use tch::Device;
 
 use crate::checkpoint::{Checkpoint, Config};
@@ -71,12 +72,11 @@ impl Store {
         let used = self.used.borrow();
         let unused: Vec<&str> =
             self.tensors.keys().filter(|name| !used.contains(*name) && !is_ignored(name)).map(|name| &**name).collect();
-        let more = if unused.len() > 5 { format!(" and {} more", unused.len() - 5) } else { String::new() };
         ensure!(
             unused.is_empty(),
-            "{}: unused tensor {}{more}; nothing in the model that config.json describes reads it",
+            "{}: unused tensor {}; nothing in the model that config.json describes reads it",
             self.origin,
-            unused[..unused.len().min(5)].join(", ")
+            some_of(&unused)
         );
         Ok(())
     }

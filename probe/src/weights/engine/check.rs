@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tch::{Kind, Tensor};
 
-use super::conversion::Step;
+use super::conversion::Change;
 use crate::tensors::to_host;
 
 /// Quantisers that weigh values by importance, and scales that are quantised too, miss plain rounding's error by this.
@@ -99,7 +99,7 @@ impl Target {
     }
 }
 
-pub fn check(stored: &Tensor, target: &Target, steps: &[Step], head_size: Option<i64>) -> Outcome {
+pub fn check(stored: &Tensor, target: &Target, steps: &[Change], head_size: Option<i64>) -> Outcome {
     let (found, wanted) = (axes(&stored.size()), axes(&target.shape));
     let stored = match (&found[..], &wanted[..]) {
         _ if found == wanted => stored.reshape(&target.shape),
@@ -135,15 +135,15 @@ fn mend(
     stored: &Tensor,
     values: &Tensor,
     target: &Target,
-    steps: &[Step],
+    steps: &[Change],
     head_size: Option<i64>,
 ) -> Option<(Tensor, &'static str)> {
     const INTERLEAVED: &str =
         "is permuted: each head's halves are interleaved, as for a rope that rotates neighbouring pairs";
     let tried = |values: Tensor, problem| target.fits(&values).then_some((values, problem));
-    let without = |skipped: &Step| Vec::from_iter(steps.iter().copied().filter(|step| step != skipped));
+    let without = |skipped: &Change| Vec::from_iter(steps.iter().copied().filter(|step| step != skipped));
     (steps.iter().find_map(|skipped| tried(undone(stored, &without(skipped)), skipped.if_skipped())))
-        .or_else(|| tried(Step::Interleave(head_size?).undo(values), INTERLEAVED))
+        .or_else(|| tried(Change::Interleave(head_size?).undo(values), INTERLEAVED))
         .or_else(|| tried(values - 1.0, "is shifted by 1: every value is 1 too high"))
         .or_else(|| tried(values + 1.0, "is shifted by 1: every value is 1 too low"))
         .or_else(|| {
@@ -152,7 +152,7 @@ fn mend(
         })
 }
 
-fn undone(values: &Tensor, steps: &[Step]) -> Tensor {
+fn undone(values: &Tensor, steps: &[Change]) -> Tensor {
     steps.iter().fold(values.shallow_clone(), |values, step| step.undo(&values))
 }
 

@@ -7,7 +7,7 @@ use super::names::is_text;
 use crate::checkpoint::Config;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Step {
+pub enum Change {
     /// The two halves of each head of this size are interleaved.
     Interleave(i64),
     /// The checkpoint keeps the value heads of one key head together; llama.cpp takes one of each in turn. They lie
@@ -22,7 +22,7 @@ pub enum Step {
     AddOne,
 }
 
-impl Step {
+impl Change {
     pub fn undo(self, values: &Tensor) -> Tensor {
         match self {
             Self::Interleave(size) => {
@@ -63,7 +63,7 @@ pub struct Conversion {
 
 impl Conversion {
     pub fn new(architecture: &str, config: &Config) -> Result<Self> {
-        let text = if config.has("text_config") { config.section("text_config") } else { config.clone() };
+        let text = config.of_text_model();
         let even_split = text.size("hidden_size", 4096)? / text.size("num_attention_heads", 32)?;
         Ok(Self {
             architecture: architecture.into(),
@@ -75,13 +75,13 @@ impl Conversion {
     }
 
     /// In the order in which they are undone.
-    pub fn steps(&self, name: &str) -> Vec<Step> {
+    pub fn steps(&self, name: &str) -> Vec<Change> {
         match self.architecture.as_str() {
-            "llama" | "minicpm" => Vec::from_iter(self.rotated_head_size(name).map(Step::Interleave)),
-            "qwen35" if name.ends_with("A_log") => vec![self.tiling(name), Step::NegativeExp],
+            "llama" | "minicpm" => Vec::from_iter(self.rotated_head_size(name).map(Change::Interleave)),
+            "qwen35" if name.ends_with("A_log") => vec![self.tiling(name), Change::NegativeExp],
             "qwen35" => match (name.contains("linear_attn"), is_text(name) && name.ends_with("norm.weight")) {
                 (true, false) => vec![self.tiling(name)],
-                (false, true) => vec![Step::AddOne],
+                (false, true) => vec![Change::AddOne],
                 _ => Vec::new(),
             },
             _ => Vec::new(),
@@ -93,10 +93,10 @@ impl Conversion {
         (is_text(name) && (name.contains(".q_proj.") || name.contains(".k_proj."))).then_some(self.head_size)
     }
 
-    fn tiling(&self, name: &str) -> Step {
+    fn tiling(&self, name: &str) -> Change {
         let Self { key_heads, value_heads, .. } = *self;
         let follows_q_and_k = name.contains("in_proj_qkv") || name.contains("conv1d");
         let first = if follows_q_and_k { 2 * key_heads * self.key_size } else { 0 };
-        Step::Tile { axis: i64::from(name.contains("out_proj")), first, key_heads, value_heads }
+        Change::Tile { axis: i64::from(name.contains("out_proj")), first, key_heads, value_heads }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use layerbisect_compare::text;
+
 use super::names::without_layer;
 
 const MOST_LINES: usize = 20;
@@ -31,10 +33,6 @@ impl Findings {
 fn name(pattern: &str, layers: &[Option<usize>]) -> String {
     let mut numbers: Vec<usize> = layers.iter().flatten().copied().collect();
     numbers.sort_unstable();
-    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    let ranges = Vec::from_iter(runs).join(",");
+    let ranges = text::ranges(&numbers);
     pattern.replace("{N}", &if numbers.len() == 1 { ranges } else { format!("{{{ranges}}}") })
 }

@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use layerbisect_compare::text::some_of;
 use tch::{Kind, Tensor};
 
 use super::files::Stored;
@@ -110,11 +111,7 @@ fn report(findings: &Findings, count: usize, unread: &[&str]) {
         "--weights: {sound} of {count} tensors are the checkpoint's, within what their types explain"
     ));
     if !unread.is_empty() {
-        let more = if unread.len() > 3 { format!(" and {} more", unread.len() - 3) } else { String::new() };
-        progress::note(format!(
-            "--weights: neither checked nor used: {}{more}",
-            unread[..unread.len().min(3)].join(", ")
-        ));
+        progress::note(format!("--weights: neither checked nor used: {}", some_of(unread)));
     }
 }
 

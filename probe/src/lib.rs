@@ -1,0 +1,37 @@
+//! Runs a vision-language model in our own code, dumps it, and replays its steps to name the bug in a port.
+//!
+//! The interface is the `probe` program. This is a library only so that the fuzzer can link it.
+
+#[cfg(any(test, fuzzing))]
+pub mod bad_input;
+mod checkpoint;
+mod cli;
+mod commands;
+mod device;
+mod explain;
+mod faults;
+mod geometry;
+mod inputs;
+mod layers;
+mod models;
+mod process;
+mod progress;
+mod rounding;
+mod run;
+mod tensors;
+mod weights;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    process::report_panics_as_errors();
+    process::keep_freed_memory();
+    process::skip_teardown();
+    commands::dispatch(&cli::Cli::parse()).unwrap_or_else(|error| {
+        progress::say(format!("error: {error:#}"));
+        ExitCode::from(2)
+    })
+}
