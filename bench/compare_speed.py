@@ -4,11 +4,11 @@ import argparse
 import resource
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+
+from .timing import best_seconds
 
 COMPARE = Path(__file__).resolve().parents[1] / "target" / "release" / "compare"
 LAYERS, ROWS, WIDTH = 32, 2048, 4096
@@ -26,15 +26,6 @@ def write_dump(folder: Path, rows: int, noise: float, suffix: str = "f32") -> Pa
             values = (values.view(np.uint32) + 0x8000 >> 16).astype(np.uint16)
         (values.astype(np.float16) if suffix == "f16" else values).tofile(folder / f"layer.{layer}.out.{suffix}")
     return folder
-
-
-def best_time(work: Callable[[], object], repeats: int) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(repeats))
 
 
 def run(*command: object) -> None:
@@ -65,8 +56,8 @@ def main() -> None:
     repeats = parser.parse_args().repeats
 
     def timed(reference: Path, ours: Path) -> tuple[float, float]:
-        cat = best_time(lambda: run("cat", *reference.iterdir(), *ours.iterdir()), repeats)
-        return best_time(lambda: run(COMPARE, reference, ours), repeats), cat
+        cat = best_seconds(lambda: run("cat", *reference.iterdir(), *ours.iterdir()), repeats)
+        return best_seconds(lambda: run(COMPARE, reference, ours), repeats), cat
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -75,7 +66,7 @@ def main() -> None:
         for suffix in ("f32", "f16", "bf16"):
             times[suffix], cat = timed(reference, write_dump(folder / suffix, ROWS, 0.003, suffix))
             print(f"compare, port in {suffix}: {times[suffix]:.3f} s, {times[suffix] / cat:.2f}x cat ({cat:.3f} s)")
-        loop = best_time(lambda: numpy_loop(reference, folder / "f32"), 2)
+        loop = best_seconds(lambda: numpy_loop(reference, folder / "f32"), 2)
         print(f"a NumPy loop: {loop:.2f} s, {loop / times['f32']:.0f}x compare")
         print(f"heap: under {least_heap_mb(reference, folder / 'f32')} MB")
         tenth, _ = timed(write_dump(folder / "short", ROWS // 10, 0), write_dump(folder / "ours", ROWS // 10, 0.003))

@@ -20,7 +20,7 @@ from .full_size import PHOTO, RELEASE, published_size
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = " ".join(["The quick brown fox jumps over the lazy dog."] * 10) + " Why"  # 109 rows with the template
 PROBE = [RELEASE / "probe", "--json"]
-SCRIPT = [sys.executable, Path(__file__).with_name("transformers_script.py")]
+SCRIPT = [sys.executable, "-m", "bench.transformers_script"]
 REFERENCE = Path(sys.executable).with_name("reference")
 
 Run = tuple[dict[str, Any], float]

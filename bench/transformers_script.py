@@ -2,22 +2,13 @@
 
 import argparse
 import json
-import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-
-def best_seconds(work: Callable[[], object], repeats: int) -> float:
-    def once() -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(repeats))
+from .timing import best_seconds
 
 
 def read_inputs(options: argparse.Namespace) -> Any:

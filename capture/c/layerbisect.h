@@ -105,14 +105,17 @@ static inline int lb__is_tap(const char *name) {
     return lb__is_one_of(name, picture) || lb__is_one_of(lb__site(name), token);
 }
 
-static inline int lb__is_dump_file(const char *file) {
+enum { LB__OTHER_FILE, LB__PICTURE_FILE, LB__TENSOR_FILE };
+
+static inline int lb__file_kind(const char *file) {
     static const char *const top_k[] = {"topk.ids", "topk.logits", NULL};
     const char *dot = strrchr(file, '.');
     char stem[64] = {0};
-    if (!dot || (size_t)(dot - file) >= sizeof stem) return 0;
+    if (!dot || (size_t)(dot - file) >= sizeof stem) return LB__OTHER_FILE;
     memcpy(stem, file, (size_t)(dot - file));
-    if (lb__matches(stem, "picture.#")) return 1;
-    return lb__is_one_of(dot + 1, lb__suffixes) && (lb__is_tap(stem) || lb__is_one_of(lb__site(stem), top_k));
+    if (lb__matches(stem, "picture.#")) return LB__PICTURE_FILE;
+    if (!lb__is_one_of(dot + 1, lb__suffixes)) return LB__OTHER_FILE;
+    return lb__is_tap(stem) || lb__is_one_of(lb__site(stem), top_k) ? LB__TENSOR_FILE : LB__OTHER_FILE;
 }
 
 /* ---- Files ---- */
@@ -147,13 +150,26 @@ static inline int lb__write(layerbisect_dump *dump, const char *file, int is_new
     return dump->error[0] ? -1 : 0;
 }
 
-/* Looks at the manifest's start with the blanks left out. A link is no obstacle, since it is only unlinked. */
-static inline int lb__has_foreign_manifest(layerbisect_dump *dump) {
+/* Whether the folder holds a file of this kind. If so, dump->path names it. */
+static inline int lb__holds(layerbisect_dump *dump, int kind) {
+    struct dirent *entry = NULL;
+    DIR *entries = opendir(dump->folder);
+    if (!entries) return 0;
+    while ((entry = readdir(entries)) != NULL && lb__file_kind(entry->d_name) != kind) continue;
+    if (entry) lb__path(dump, entry->d_name);
+    closedir(entries);
+    return entry != NULL;
+}
+
+/* Other programs have a manifest.json or a picture.1.jpg too, and writing a dump would remove those. This looks at the
+   manifest's start with the blanks left out. A link is no obstacle, since it is only unlinked. */
+static inline int lb__has_foreign_file(layerbisect_dump *dump) {
+    int has_taps = lb__holds(dump, LB__TENSOR_FILE);
     char text[8192];
     size_t kept = 0;
     ssize_t length, at;
     int descriptor = open(lb__path(dump, "manifest.json"), LB__OPEN | O_RDONLY);
-    if (descriptor < 0) return errno != ENOENT && errno != ELOOP;
+    if (descriptor < 0) return (errno != ENOENT && errno != ELOOP) || (!has_taps && lb__holds(dump, LB__PICTURE_FILE));
     length = read(descriptor, text, sizeof text - 1);
     close(descriptor);
     for (at = 0; at < length; at++) {
@@ -161,7 +177,7 @@ static inline int lb__has_foreign_manifest(layerbisect_dump *dump) {
     }
     text[kept] = '\0';
     if (strstr(text, "\"format\":")) return !strstr(text, "\"format\":\"layerbisect-dump\"");
-    return !strstr(text, "\"version\":1,") && !strstr(text, "\"version\":1}");
+    return !has_taps || (!strstr(text, "\"version\":1,") && !strstr(text, "\"version\":1}"));
 }
 
 static inline int lb__make_folder(layerbisect_dump *dump) {
@@ -173,7 +189,7 @@ static inline int lb__make_folder(layerbisect_dump *dump) {
     }
     close(descriptor);
     /* An interrupted writer may have left half a manifest. */
-    if (access(lb__path(dump, ".unfinished"), F_OK) != 0 && lb__has_foreign_manifest(dump)) {
+    if (access(lb__path(dump, ".unfinished"), F_OK) != 0 && lb__has_foreign_file(dump)) {
         return lb__fail(dump, dump->path, errno == ENOTDIR ? strerror(errno) : "is not a dump's; use another folder");
     }
     return 0;
@@ -201,7 +217,7 @@ static inline int lb__remove_earlier_dump(layerbisect_dump *dump) {
     entries = opendir(dump->folder);
     if (!entries) return lb__fail(dump, dump->folder, strerror(errno));
     while ((entry = readdir(entries)) != NULL) {
-        if (lb__is_dump_file(entry->d_name)) lb__remove(dump, entry->d_name);
+        if (lb__file_kind(entry->d_name) != LB__OTHER_FILE) lb__remove(dump, entry->d_name);
         else if (!lb__is_one_of(entry->d_name, always_there)) holds_other_files = 1;
     }
     closedir(entries);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "given.h"
+
 namespace {
 
 using Phase = Recorder::Phase;
@@ -64,10 +66,15 @@ void Engine::load_vision() {
     recorder_.pixel_layout = PixelLayout(options_.mmproj);
 }
 
+// Whether the rows of a picture attend to each other in both directions. Rows from a dump come with no tower to ask.
+bool Engine::sees_ahead(const Span &span) const {
+    if (span.chunk) return mtmd_decode_use_non_causal(vision_.get(), span.chunk);
+    return span.is_image && recorder_.architecture == "gemma3";
+}
+
 void Engine::make_context() {
     for (const Span &span : prompt_.spans) {
-        const bool is_one_batch = span.chunk && mtmd_decode_use_non_causal(vision_.get(), span.chunk);
-        require(!is_one_batch || span.ids.size() <= static_cast<size_t>(options_.ubatch),
+        require(!sees_ahead(span) || span.ids.size() <= static_cast<size_t>(options_.ubatch),
                 "--ubatch-size must hold a whole picture for this model: " + std::to_string(span.ids.size()) + " rows");
     }
     llama_context_params settings = llama_context_default_params();
@@ -142,12 +149,11 @@ void Engine::record_inputs(const Span &span) {
 
 void Engine::feed(const Span &span) {
     recorder_.phase = span.is_image ? Phase::ImageRows : Phase::Text;
-    const bool sees_ahead = span.chunk && mtmd_decode_use_non_causal(vision_.get(), span.chunk);
-    if (sees_ahead) llama_set_causal_attn(context_.get(), false);
+    if (sees_ahead(span)) llama_set_causal_attn(context_.get(), false);
     const size_t step = static_cast<size_t>(options_.ubatch);
     for (size_t start = 0; start < span.ids.size(); start += step)
         feed_batch(span, start, std::min(step, span.ids.size() - start));
-    if (sees_ahead) llama_set_causal_attn(context_.get(), true);
+    if (sees_ahead(span)) llama_set_causal_attn(context_.get(), true);
 }
 
 // Asks for the logits of every row, or the last layer would keep only some. mtmd's own helper asks for none.

@@ -17,6 +17,7 @@ public:
 private:
     void load_model();
     void load_vision();
+    bool sees_ahead(const Span &span) const;
     void make_context();
     const char *precision() const;
 

@@ -1,4 +1,4 @@
-// What the text model is fed, from llama.cpp's own preprocessing or from a dump.
+// What the text model is fed, and llama.cpp's own way to make it.
 #pragma once
 
 #include <llama.h>
@@ -30,4 +30,6 @@ struct Prompt {
 
 // `vision` is null without pictures.
 Prompt tokenize(const Options &options, const llama_model *model, mtmd_context *vision);
-Prompt read_inputs(const Options &options, const llama_model *model);
+
+// llama.cpp gives image rows no id, but the reference's `ids` hold a placeholder for each.
+llama_token placeholder(const Options &options, const llama_model *model);

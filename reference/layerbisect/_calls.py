@@ -8,7 +8,7 @@ from ._taps import is_per_token
 from ._writer import Writer
 
 # Engines often work these out for the last row of a call only.
-_HEAD = ("final_norm", "logits", "argmax")
+HEAD_TAPS = ("final_norm", "logits", "argmax")
 
 
 class Calls:
@@ -29,17 +29,20 @@ class Calls:
             self.dump.append(tap, values)
             return
         rows = _as_rows(tap, values)
-        start = self._counts[tap]
-        is_last_only = tap in _HEAD and len(rows) == 1 and (start + 1 < self.fed or tap in self._last_rows)
-        self._counts[tap] = self.fed if is_last_only else start + len(rows)
-        self.fed = max(self.fed, self._counts[tap])
-        in_prompt = len(rows) if self.prompt_rows is None else max(0, self.prompt_rows - self._counts[tap] + len(rows))
+        is_last_only = self._is_last_row_only(tap, len(rows))
+        self._counts[tap] = end = self.fed if is_last_only else self._counts[tap] + len(rows)
+        self.fed = max(self.fed, end)
+        in_prompt = len(rows) if self.prompt_rows is None else max(0, self.prompt_rows - (end - len(rows)))
         if is_last_only and in_prompt:  # only the last chunk's counts, and which that is shows later
             self._last_rows[tap] = rows.clone() if hasattr(rows, "clone") else rows.copy()
             return
         for name, part in ((tap, rows[:in_prompt]), (f"decode.{tap}", rows[in_prompt:])):
             if len(part):
                 self.dump.append(name, part.T if tap == "positions" else part)
+
+    def _is_last_row_only(self, tap: str, rows: int) -> bool:
+        """One row of the head, where the model was fed more since, or did the same before."""
+        return tap in HEAD_TAPS and rows == 1 and (self._counts[tap] + 1 < self.fed or tap in self._last_rows)
 
     def _write_last_rows(self) -> None:
         while self._last_rows:

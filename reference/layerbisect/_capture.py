@@ -53,7 +53,10 @@ class Capture:
 
     def __init__(self, model: Any, points: dict[str, Point], taps: TapSet, calls: Calls | None) -> None:
         self._taps, self._calls, self._exits = taps, calls, ExitStack()
-        self._image_id = getattr(getattr(model, "config", None), "image_token_id", None)
+        placeholders = (
+            getattr(getattr(model, "config", None), f"{kind}_token_id", None) for kind in ("image", "video")
+        )
+        self._placeholders = [token for token in placeholders if token is not None]
         self._call_sizes: list[int] = []
         # Ids and positions count only if every call showed them, so they wait until the end.
         self._noticed: dict[str, list[Any]] = {tap: [] for tap in ("ids", "positions") if tap not in points}
@@ -160,8 +163,9 @@ class Capture:
             elif tap in self._noticed:
                 self._noticed[tap].append(values)
         is_prompt = calls.prompt_rows is None or calls.fed <= calls.prompt_rows
-        if is_prompt and len(ids) == count and (ids == self._image_id).any() and "pooled" not in self._points:
-            self._add("pooled", embed[np.flatnonzero(ids == self._image_id).tolist()])
+        image_rows = np.flatnonzero(np.isin(ids, self._placeholders)).tolist()
+        if is_prompt and len(ids) == count and image_rows and "pooled" not in self._points:
+            self._add("pooled", embed[image_rows])
 
     def _add(self, tap: str, values: Any) -> None:
         if self._calls and tap in self._taps:

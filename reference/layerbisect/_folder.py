@@ -31,7 +31,7 @@ class Folder:
             raise DumpError(f"{path}: is a symlink, and dumps are not written through one; give the real folder")
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._refuse_foreign_manifest()
+            self._refuse_foreign_files()
             self._lock: int | None = self._take_lock()
         except OSError as error:
             raise DumpError(f"{path}: can't be made a dump folder: {error.strerror}") from error
@@ -74,34 +74,44 @@ class Folder:
         os.close(descriptor)
         raise DumpError(f"{self.path}: another program is writing a dump here; wait for it, or use another folder")
 
-    def _refuse_foreign_manifest(self) -> None:
-        manifest = self.path / MANIFEST
-        # An interrupted writer may have left half a manifest, and a link is only unlinked.
-        if manifest.is_symlink() or not manifest.exists() or (self.path / UNFINISHED).exists():
+    def _refuse_foreign_files(self) -> None:
+        """Other programs have a manifest.json or a picture.1.jpg too, and writing a dump would remove those."""
+        if (self.path / UNFINISHED).exists():  # an interrupted writer may have left half a manifest
             return
-        if not _is_dump_manifest(manifest):
-            raise DumpError(f"{manifest}: is not a dump's manifest; dump to another folder")
+        names, manifest = sorted(entry.name for entry in self.path.iterdir()), self.path / MANIFEST
+        has_taps = any(map(_is_tensor_file, names))
+        if manifest.exists() and not manifest.is_symlink():  # a link is only unlinked
+            foreign = [] if _is_dump_manifest(manifest, has_taps) else [MANIFEST]
+        else:
+            foreign = [] if has_taps else list(filter(_is_picture_file, names))
+        if foreign:
+            raise DumpError(f"{self.path / foreign[0]}: is not a dump's, and would be lost; dump to another folder")
 
     def _remove_earlier_dump(self) -> None:
         names = {entry.name for entry in self.path.iterdir()} - {UNFINISHED}
-        ours = set(filter(_is_dump_file, names))
+        ours = {name for name in names if name == MANIFEST or _is_picture_file(name) or _is_tensor_file(name)}
         for name in sorted(ours, key=lambda name: name != MANIFEST):
             (self.path / name).unlink()
         if ours == names:  # a folder that holds other things is the user's, and keeps its mode
             self.path.chmod(0o700)
 
 
-def _is_dump_manifest(path: Path) -> bool:
+def _is_dump_manifest(path: Path, is_beside_taps: bool) -> bool:
     try:
         manifest = json.loads(path.read_bytes()) if path.is_file() else None
     except (ValueError, RecursionError):
         return False
     if not isinstance(manifest, dict):
         return False
-    return bool(manifest["format"] == FORMAT if "format" in manifest else manifest.get("version") == FORMAT_VERSION)
+    if "format" in manifest:
+        return bool(manifest["format"] == FORMAT)
+    return is_beside_taps and manifest.get("version") == FORMAT_VERSION
 
 
-def _is_dump_file(name: str) -> bool:
+def _is_picture_file(name: str) -> bool:
+    return re.fullmatch(r"picture\.[0-9]+\.[^.]*", name) is not None
+
+
+def _is_tensor_file(name: str) -> bool:
     stem, _, suffix = name.rpartition(".")
-    is_tensor = (suffix in TYPES or suffix == "npy") and (is_tap(stem) or is_top_k(stem))
-    return is_tensor or name == MANIFEST or re.fullmatch(r"picture\.[0-9]+", stem) is not None
+    return (suffix in TYPES or suffix == "npy") and (is_tap(stem) or is_top_k(stem))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._calls import Calls, check_prompt_rows
+from ._calls import HEAD_TAPS, Calls, check_prompt_rows
 from ._names import resolve
 from ._writer import Writer
 
@@ -62,7 +62,7 @@ class OnnxSession:
         needed = list(dict.fromkeys(asked + [name for name in self._values.values() if name not in input_feed]))
         results = dict(input_feed) | dict(zip(needed, self._session.run(needed, input_feed, run_options), strict=True))
         # The head comes last: whether it has only the last row shows against the other taps.
-        for tap in sorted(self._values, key=lambda tap: tap in ("final_norm", "logits", "argmax")):
+        for tap in sorted(self._values, key=lambda tap: tap in HEAD_TAPS):
             rows = results[self._values[tap]]
             self._calls.add(tap, rows.argmax(-1) if tap == "argmax" and rows.dtype.kind == "f" else rows)
         return [results[name] for name in asked]

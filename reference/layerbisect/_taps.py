@@ -1,6 +1,7 @@
 """The names of taps, and the value of `--taps`."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -18,12 +19,18 @@ _TOKEN_TAPS = [
 ]
 _ALL = _PICTURE_TAPS + _TOKEN_TAPS + [f"decode.{tap}" for tap in _TOKEN_TAPS]
 _NAME = re.compile("|".join(re.escape(tap).replace(r"\{\}", "(?:0|[1-9][0-9]*)") for tap in _ALL))
-_DEEPEST_LAYER = 999
+_MOST_LAYERS = 1000
 _INPUTS = ("ids", "positions", "pooled", "deepstack")
 
 
 def is_tap(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
+
+
+def all_taps(layers: int, tower_layers: int, deepstack_sets: int) -> Iterator[str]:
+    for tap in _ALL:
+        count = {"vision": tower_layers, "deepstack": deepstack_sets}.get(tap.split(".")[0], layers)
+        yield from map(tap.format, range(count)) if "{}" in tap else [tap]
 
 
 def is_per_token(tap: str) -> bool:
@@ -51,7 +58,7 @@ class TapSet:
     def parse(cls, text: str) -> "TapSet":
         words = tuple(word.strip() for word in text.split(","))
         for word in words:
-            if not any(_selects(word, tap.format(index)) for index in range(_DEEPEST_LAYER + 1) for tap in _ALL):
+            if not any(_selects(word, tap) for tap in all_taps(_MOST_LAYERS, _MOST_LAYERS, _MOST_LAYERS)):
                 raise ValueError(
                     f"`{word}` matches no tap; --taps wants inputs, layers, all or globs such as ids,layer.*.out"
                 )

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from ._folder import FORMAT, FORMAT_VERSION, MANIFEST, TYPES, DumpError, Folder
+from ._positions import PLANE_COUNTS, three_planes
 from ._taps import is_tap, is_top_k, site
 from ._version import __version__
 
@@ -118,7 +119,6 @@ def _to_array(values: Any) -> tuple[np.ndarray, str]:
 
 def _three_planes(positions: np.ndarray) -> np.ndarray:
     planes = positions.reshape(-1, positions.shape[-1])
-    if len(planes) not in (1, 3, 4):
+    if len(planes) not in PLANE_COUNTS:
         raise ValueError(f"positions have shape {positions.shape}; give 3 x rows, or one plane")
-    # Of four planes, transformers fills the first with row numbers.
-    return np.broadcast_to(planes[-3:], (3, planes.shape[1])).astype(np.int32)
+    return three_planes(planes).astype(np.int32)

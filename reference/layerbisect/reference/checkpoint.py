@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from . import builtin
-from .errors import InputError, blame, notice, read_json
+from .errors import InputError, blame, notice
+from .files import read_json
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 _MAX_LAYERS = 1000

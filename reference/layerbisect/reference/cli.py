@@ -2,15 +2,22 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from typing import TYPE_CHECKING
 
 from .._folder import DumpError
-from .errors import InputError, notice, write
+from .errors import OUT_OF_MEMORY, InputError, notice, write
 from .options import Options, parse
 from .suite import read_cases
+
+if TYPE_CHECKING:
+    from .checkpoint import Checkpoint
+    from .request import Request
+    from .session import Session
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,14 +25,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         try:
             options = parse(arguments)
-            _run(options, read_cases(arguments, options, options.suite) if options.suite else {"": options})
+            _run(options, read_cases(arguments, options, options.suite) if options.suite else {})
         finally:
             write(sys.stdout, "")  # flushes what argparse printed
     except (InputError, DumpError, OSError) as error:
         write(sys.stderr, f"error: {error}\n")
         return 2
     except MemoryError:
-        write(sys.stderr, "error: out of memory; try a smaller picture, or a lower --weight-budget\n")
+        write(sys.stderr, f"error: {OUT_OF_MEMORY}\n")
         return 2
     except KeyboardInterrupt:
         return 130
@@ -40,18 +47,29 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
     from .request import read_request
 
     checkpoint = find_checkpoint(options.model, options.trust_remote_code)
-    requests = {name: read_request(case, checkpoint) for name, case in cases.items()}
+    if not options.suite:
+        request = read_request(options, checkpoint)
+        _answer(_open_session(checkpoint, options), request)
+        return
+    # Every case is checked before any dump is replaced, and read again in its turn: all their pictures may not fit.
+    session = _open_session(checkpoint, options)
+    with redirect_stderr(io.StringIO()):
+        for case in cases.values():
+            session.prepare(read_request(case, checkpoint))
+    for name, case in cases.items():
+        notice(f"case {name}")
+        _answer(session, read_request(case, checkpoint))
 
+
+def _open_session(checkpoint: "Checkpoint", options: Options) -> "Session":
     with _collector_paused():
         from .session import Session
+    return Session(checkpoint, options)
 
-    session = Session(checkpoint, options)
-    prompts = {name: session.prepare(request) for name, request in requests.items()}
-    for name, request in requests.items():
-        if name:
-            notice(f"case {name}")
-        for line in session.run(request, prompts[name]):
-            write(sys.stdout, f"{line}\n")
+
+def _answer(session: "Session", request: "Request") -> None:
+    for line in session.run(request, session.prepare(request)):
+        write(sys.stdout, f"{line}\n")
 
 
 @contextmanager

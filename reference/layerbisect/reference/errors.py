@@ -1,15 +1,14 @@
 """What the user is told, and what goes wrong."""
 
-import json
 import os
-import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from .._folder import DumpError
+
+OUT_OF_MEMORY = "out of memory; try a smaller picture, or a lower --weight-budget"
 
 
 class InputError(Exception):
@@ -39,25 +38,7 @@ def blame(subject: str, advice: str = "") -> Iterator[None]:
     except (InputError, DumpError):
         raise
     except Exception as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):  # the second is torch's
+            raise InputError(f"{subject}: {OUT_OF_MEMORY}") from error
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:400] or type(error).__name__
         raise InputError(f"{subject}: {reason.rstrip('.')}" + (f"; {advice}" if advice else "")) from error
-
-
-def regular_file(path: Path) -> Path:
-    """Opening anything else could block for ever."""
-    with blame(str(path)):
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise InputError(f"{path}: is not a regular file")
-    return path
-
-
-def read_bytes(path: Path, limit: int) -> bytes:
-    with blame(str(path)):
-        if regular_file(path).stat().st_size > limit:
-            raise InputError(f"{path}: is larger than the limit of {limit >> 20} MB")
-        return path.read_bytes()
-
-
-def read_json(path: Path, limit: int = 256 << 20) -> Any:
-    with blame(f"{path}: is not valid JSON"):
-        return json.loads(read_bytes(path, limit))  # given bytes, json skips a BOM

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from .errors import InputError
 from .families.base import accepted
 from .hooks import Hooks, Sink
 from .model import Model
 from .prompt import Prompt
 
 TOP_K = 8
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _LOGITS_PER_BLOCK = 1 << 25  # 128 MB
 
 
@@ -54,6 +56,8 @@ class Forward:
 
     def decode(self, tokens: Sequence[int]) -> Rows:
         """Feeds further tokens in one call."""
+        if not self.cache:
+            raise InputError("--decode: this model returns no known cache, so it can't go on from the prompt")
         self.hooks.decoding = True
         ids = torch.tensor(tokens)
         # The model works out its own positions, unless it never saw how the prompt's came about.
@@ -76,7 +80,7 @@ class Forward:
         return torch.arange(self.next_position, self.next_position + rows).expand(3, -1)
 
     def _finish(self, ids: Tensor, output: Any) -> Rows:
-        caches = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+        caches = {name: output[name] for name in _CACHE_NAMES if name in output}
         self.cache = dict(list(accepted(self.model.language.forward, caches).items())[:1])
         used = self.hooks.positions
         positions = self._counting_on(len(ids)) if used is None else used.reshape(-1, len(ids))[-3:].expand(3, -1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .._positions import likeliest_planes
 from .errors import InputError, notice
 from .given_files import read_taps
 
@@ -24,17 +25,14 @@ class Given:
         return [int(token) for token in ids]
 
     def positions(self, rows: int) -> np.ndarray:
-        """3 x rows, from one, three or four planes that are stored by plane or by row, and may be padded."""
-        values = self.taps.get("positions", np.arange(rows)).astype(np.int64).squeeze()
-        possible = [count for count in (3, 4, 1) if values.size % count == 0 and values.size >= count * rows]
-        counts = [count for count in possible if values.size == count * rows] or possible
-        layouts = [planes for count in counts for planes in (values.reshape(count, -1), values.reshape(-1, count).T)]
-        if values.ndim == 2:
-            layouts = [planes for planes in (values, values.T) if len(planes) in counts]
-        layouts = [planes[:, :rows] for planes in layouts if len(planes) > 1 or _is_padding(planes[0, rows:])]
-        if not layouts:
+        values = self.taps.get("positions")
+        if values is None:
+            notice(f"{self.path} has no positions, so they count up from 0")
+            values = np.arange(rows)
+        planes = likeliest_planes(values.astype(np.int64), rows)
+        if planes is None:
             raise InputError(f"{self.path}: positions has {values.size} values, not 1, 3 or 4 for each of {rows} ids")
-        return max(map(_three_planes, layouts), key=_rows_like_text)
+        return planes
 
     def image_rows(self, tap: str, rows: int, width: int) -> np.ndarray | None:
         values = self.taps.get(tap)
@@ -68,19 +66,3 @@ def read_given(path: Path) -> Given:
     if taps.get("ids", np.zeros(0)).size == 0:
         raise InputError(f"{path}: has no ids, which --inputs-from needs; dump them as ids.i32")
     return Given(path, taps)
-
-
-def _three_planes(planes: np.ndarray) -> np.ndarray:
-    # Of four planes, transformers fills the first with row numbers, and llama.cpp leaves the last at zero.
-    planes = planes[1:] if len(planes) == 4 and planes[3].any() else planes[:3]
-    return np.broadcast_to(planes, (3, planes.shape[1])).copy()
-
-
-def _is_padding(values: np.ndarray) -> bool:
-    """Any number of values could be one padded plane, so the rest has to look like padding: one value, or a count."""
-    return any((np.diff(values) == step).all() for step in (0, 1))
-
-
-def _rows_like_text(planes: np.ndarray) -> int:
-    """Text counts up by one on all planes at once, which it does not when the layout is misread."""
-    return int((np.diff(planes) == 1).all(axis=0).sum())

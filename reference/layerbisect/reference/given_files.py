@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._folder import FORMAT_VERSION, MANIFEST, TYPES, UNFINISHED
-from .errors import InputError, blame, read_json, regular_file
+from .errors import InputError, blame
+from .files import read_json, regular_file
 
 # Our own names, then llama.cpp's and transformers', with dots for all separators.
 _NAMES = {
@@ -20,6 +22,7 @@ _NAMES = {
     "deepstack.{}": r"(?:deepstack|deepstack\.visual\.embeds|visual\.deepstack\.merger\.list)\.?0*([0-9]+)",
 }
 _MAX_INTEGERS = 1 << 24
+_MAX_ENTRIES = 100_000
 _MAX_FLOATS = 1 << 29
 
 
@@ -47,7 +50,7 @@ def _check_folder(path: Path) -> None:
 
 
 def _tap(name: str) -> str | None:
-    name = re.sub("[_-]", ".", name.lower()).removeprefix("model.")
+    name = re.sub(r"^((model|language|text|llm)\.)*", "", re.sub("[_/-]", ".", name.lower()))
     return next((tap.format(*found.groups()) for tap in _NAMES if (found := re.fullmatch(_NAMES[tap], name))), None)
 
 
@@ -62,7 +65,7 @@ def _read_file(file: Path) -> Iterator[tuple[str, np.ndarray]]:
     elif tap and suffix == "npy":
         values = np.load(regular_file(file), mmap_mode="r")
         _check_size(file, tap, values.size)
-        yield tap, values
+        yield tap, _as_numbers(values)
     elif tap and suffix in TYPES:
         yield tap, _read_bare(regular_file(file), suffix, tap)
 
@@ -73,7 +76,16 @@ def _read_bare(file: Path, suffix: str, tap: str) -> np.ndarray:
         raise InputError(f"{file}: its size is not a whole number of {suffix} values")
     _check_size(file, tap, count)
     values = np.fromfile(file, TYPES[suffix])
-    return (values.astype(np.uint32) << 16).view(np.float32) if suffix == "bf16" else values
+    return _from_bf16(values) if suffix == "bf16" else values
+
+
+def _as_numbers(values: np.ndarray) -> np.ndarray:
+    """NumPy reads ml_dtypes' bfloat16 as two bytes of nothing."""
+    return _from_bf16(values.view("<u2")) if values.dtype.kind == "V" and values.itemsize == 2 else values
+
+
+def _from_bf16(bits: np.ndarray) -> np.ndarray:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _read_archive(file: Path, suffix: str, own_tap: str | None) -> Iterator[tuple[str, np.ndarray]]:
@@ -83,8 +95,8 @@ def _read_archive(file: Path, suffix: str, own_tap: str | None) -> Iterator[tupl
         tap = own_tap if own_tap and len(archive) == 1 else _tap(str(name))
         if tap and suffix == "npz":
             _check_size(file, tap, archive.zip.getinfo(f"{name}.npy").file_size // 4)
-            yield tap, archive[name]
-        elif tap:
+            yield tap, _as_numbers(archive[name])
+        elif tap and hasattr(archive[name], "detach"):
             tensor = archive[name].detach()
             _check_size(file, tap, tensor.numel())  # a view can claim far more than the file holds
             yield tap, (tensor.float() if tensor.is_floating_point() else tensor).numpy()
@@ -95,7 +107,16 @@ def _torch_archive(file: Path, suffix: str) -> dict[Any, Any]:
     from safetensors.torch import load_file
 
     archive = load_file(file) if suffix == "safetensors" else torch.load(file, "cpu", weights_only=True)
-    return archive if isinstance(archive, dict) else {"": archive}
+    return dict(islice(_leaves(archive), _MAX_ENTRIES))
+
+
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """What is in nested dicts and lists, under the keys that lead to them, joined with dots."""
+    if not isinstance(value, dict | list | tuple):
+        yield name.removeprefix("."), value
+        return
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield from _leaves(inner, f"{name}.{key}")
 
 
 def _check_size(file: Path, tap: str, count: int) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from .errors import InputError, blame, read_json
+from .errors import InputError, blame
+from .files import read_json
 from .pictures import Picture, decode_picture, open_picture
 
 _PICTURE_TYPES = ("image_url", "image", "input_image")
@@ -26,6 +27,8 @@ class Chat:
 def read_chat(path: Path) -> tuple[Chat, list[Picture]]:
     """The conversation, and its pictures in the order of their parts."""
     request = read_json(path)
+    if re.search("[\ud800-\udfff]", json.dumps(request, ensure_ascii=False)):
+        raise InputError(f"{path}: holds half of a surrogate pair, as a cut emoji leaves; remove it")
     request = request if isinstance(request, dict) else {"messages": request}
     messages, tools = request.get("messages"), request.get("tools") or None
     variables = request.get("chat_template_kwargs") or {}

@@ -13,8 +13,9 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from .._layers import text_layers, tower_layers
-from .errors import InputError, blame, notice, regular_file
+from .errors import InputError, blame, notice
 from .families.base import Family
+from .files import regular_file
 from .rounding import BLOCK, HALF_TYPES, QUANTISERS, ProductsInF32, q8
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -42,6 +43,14 @@ class Model:
         self.is_offloaded = any(weight.is_meta for weight in self.module.parameters())
         if self.device.type == "meta":
             self.device = torch.device("cpu")
+
+    @property
+    def has_engines_text(self) -> bool:
+        """Whether --weights gave matrices of the text model, which the engine has then quantised already."""
+        return any(weight.ndim > 1 and weight in self.input_blocks for weight in self.text_weights())
+
+    def text_weights(self) -> set[Tensor]:
+        return {*self.decoder.parameters(), *self.head.parameters()}
 
     @contextmanager
     def at(self, precision: str) -> Iterator[None]:
@@ -72,14 +81,14 @@ class _Rounding:
         self.text_type = HALF_TYPES.get(precision, torch.float32)
         self.tower_type = torch.bfloat16 if self.quantise else self.text_type
         parts = [*model.decoder.modules(), model.head]
-        self.text = {weight for part in parts for weight in part.parameters(recurse=False)}
+        self.text = model.text_weights()
         matrices = [part for part in parts if self.quantise and isinstance(part, nn.Linear | nn.Embedding)]
         matrices = [part for part in matrices if part.weight.shape[-1] % BLOCK == 0]
         self.quantised = {part.weight for part in matrices}
         if self.quantise:  # the experts of a mixture are stacked into one tensor, outside any linear layer
             experts = [weight for name, weight in model.decoder.named_parameters() if ".experts." in name]
             self.quantised |= {weight for weight in experts if weight.ndim == 3 and weight.shape[-1] % BLOCK == 0}
-        if self.quantised & model.input_blocks.keys():  # the engine has quantised the text model already
+        if model.has_engines_text:
             self.quantised = set()
         self.quantised_linears = [part for part in matrices if isinstance(part, nn.Linear)]
 

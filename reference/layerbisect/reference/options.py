@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import shtab
 
-from .._taps import TapSet
+from .._taps import TapSet, is_tap
 from .._version import __version__
 from .errors import InputError
 
@@ -85,8 +85,14 @@ def check(options: Options) -> None:
             raise InputError(f"{_flag(name)} needs {_flag(needed)}")
     if options.dump == "":
         raise InputError("--dump wants a folder")
-    if options.dump and options.inputs_from and Path(options.dump).resolve() == options.inputs_from.resolve():
+    if options.dump and options.inputs_from and _would_replace(Path(options.dump), options.inputs_from):
         raise InputError("--dump would replace the dump that --inputs-from reads; give it another folder")
+
+
+def _would_replace(folder: Path, source: Path) -> bool:
+    if source.is_file():  # an archive that lies among other files has no taps beside it to lose
+        return folder.resolve() == source.resolve().parent and any(is_tap(file.stem) for file in folder.iterdir())
+    return folder.resolve() == source.resolve()
 
 
 def _is_given(options: Options, name: str) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from .errors import InputError, blame, read_bytes
+from .errors import InputError, blame
+from .files import read_bytes
 from .options import MAX_PIXELS
 
 MAX_FILE_BYTES = 1 << 30

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from .._taps import all_taps
 from .._version import __version__
 from . import builtin, forward
 from .checkpoint import Checkpoint
@@ -48,7 +49,8 @@ class Session:
 
     def prepare(self, request: Request) -> Prompt:
         """Makes the model's inputs, and refuses those that it can't run."""
-        prompt = self._given_prompt(request.given) if request.given else self.family.prepare(request)
+        with blame(f"{self.checkpoint.name}: can't make its inputs"):
+            prompt = self._given_prompt(request.given) if request.given else self.family.prepare(request)
         rows, steps, config = len(prompt.ids), request.options.decode, self.family.text_config
         if rows == 0:
             raise InputError("--prompt gives no tokens")
@@ -84,7 +86,7 @@ class Session:
     def _given_prompt(self, given: Given) -> Prompt:
         vocabulary, width = self.family.text_config.vocab_size, self.family.text_config.hidden_size
         ids = torch.tensor(given.ids("ids", vocabulary))
-        is_image = torch.isin(ids, torch.tensor(self.family.placeholder_ids(), dtype=torch.long))
+        is_image = self.family.image_rows(ids)
         rows = int(is_image.sum())
         pooled = given.image_rows("pooled", rows, width) if rows else None
         if rows and pooled is None:
@@ -117,6 +119,8 @@ class Session:
         )
         # Whatever can fail on bad input comes before the writer, which removes the earlier dump.
         model = self.model if needs_weights else None
+        if model:
+            self._check_taps(options, len(model.layers), len(model.tower))
         known_early = {} if model else self._without_forward(prompt)
         with Record(folder, options.taps) as record:
             for tap, values in known_early.items():
@@ -125,6 +129,11 @@ class Session:
             record.manifest |= self._describe(request, prompt, record)
             record.manifest["floors"] = self._floors(options, prompt, calls, record) if model else {}
         return calls
+
+    def _check_taps(self, options: Options, layers: int, blocks: int) -> None:
+        if not any(tap in options.taps for tap in all_taps(layers, blocks, self.family.deepstack_sets())):
+            has = f"{layers} text layers and {blocks} in its tower, counted from 0"
+            raise InputError(f"--taps names no tap of this model, which has {has}")
 
     def _without_forward(self, prompt: Prompt) -> dict[str, torch.Tensor]:
         with blame(f"{self.checkpoint.name}: can't work out the positions"):
@@ -137,8 +146,8 @@ class Session:
             notice("part of the model is offloaded from the GPUs, so no floor is measured")
             return {}
         with blame(f"{self.checkpoint.name}: its forward failed at low precision", "--floor none skips that run"):
-            # With the engine's own weights, q8 and q4 both round only the activations, so one run serves both.
-            runs = {low: "q8" if low == "q4" and options.weights else low for low in options.floor}
+            # With the engine's own text model, q8 and q4 both round only the activations, so one run serves both.
+            runs = {low: "q8" if low == "q4" and self.model.has_engines_text else low for low in options.floor}
             floors = {
                 low: measure_floors(self.model, prompt, calls, record, low) for low in dict.fromkeys(runs.values())
             }

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError, read_json
+from .errors import InputError
+from .files import read_json
 from .options import Options, check, parse
 
 # A case may not change these: the model is loaded once, and the suite chooses the folders.

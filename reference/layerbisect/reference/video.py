@@ -14,7 +14,8 @@ from typing import IO
 
 from PIL import Image, ImageSequence
 
-from .errors import InputError, blame, read_bytes
+from .errors import InputError, blame
+from .files import read_bytes
 from .options import MAX_PIXELS
 from .pictures import MAX_FILE_BYTES, Picture, opaque, open_image, open_picture
 

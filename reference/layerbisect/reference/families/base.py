@@ -50,6 +50,10 @@ class Family:
         """The tokens that image rows replace."""
         return []
 
+    def image_rows(self, ids: Tensor) -> Tensor:
+        """For each id, whether an image row replaces it."""
+        return torch.isin(ids, torch.tensor(self.placeholder_ids(), dtype=torch.long))
+
     def deepstack_sets(self) -> int:
         return 0
 

@@ -29,7 +29,7 @@ class VisionFamily(Family):
         if not (request.pictures or request.video):
             return Prompt(ids, torch.zeros_like(ids, dtype=torch.bool))
         pixels = [inputs[key] for key in ("pixel_values", "pixel_values_videos") if key in inputs]
-        is_image = torch.isin(ids, torch.tensor(self.placeholder_ids()))
+        is_image = self.image_rows(ids)
         prompt = Prompt(ids, is_image, inputs, torch.cat(pixels, self.patch_axis) if pixels else None)
         crops = self.crops(request, prompt)
         adds_up = sum(crop.rows * crop.columns for crop in crops) == is_image.sum()

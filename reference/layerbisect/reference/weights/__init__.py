@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..errors import InputError, notice
+from ..errors import InputError, notice, write
 from ..model import Model
 from .check import Outcome, Target, check
 from .conversion import rotated_head_size, steps_of
@@ -76,7 +76,7 @@ def _input_block(entry: Entry) -> int:
 
 def _report(findings: Findings, count: int, unread: list[str]) -> None:
     for line in findings.lines():
-        print(f"warning: --weights: {line}", file=sys.stderr)
+        write(sys.stderr, f"warning: --weights: {line}\n")
     notice(
         f"--weights: {count - len(findings)} of {count} tensors are the checkpoint's, within what their types explain"
     )

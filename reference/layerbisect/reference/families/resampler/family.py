@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ... import template
-from ...errors import InputError, blame, notice, read_json
+from ...errors import InputError, blame, notice
+from ...files import read_json
 from ...prompt import Prompt
 from ...request import Request
 from ..base import Family
@@ -44,16 +45,27 @@ class ResamplerFamily(Family):
     def placeholder_ids(self) -> list[int]:
         return [self.tokenizer.convert_tokens_to_ids(self.slicing.unk)]
 
+    def image_rows(self, ids: Tensor) -> Tensor:
+        """Each run of pads that a marker opens. A port may have a wrong number of them."""
+        is_pad, is_image = super().image_rows(ids), torch.zeros_like(ids, dtype=torch.bool)
+        for start in self._bounds(ids)[:, 0].tolist():
+            is_image[start:] |= is_pad[start:].cumprod(0).bool()
+        # A port that lost markers has pads that none opens, and more of them than any text has.
+        return is_image if (is_pad & ~is_image).sum() < self.slicing.image_feature_size else is_pad
+
     def prepare(self, request: Request) -> Prompt:
         if request.video and self.generation == "V 2.5":
             raise InputError("--video: MiniCPM-V 2.5 takes pictures only")
         layout = Layout(self.slicing, self.generation)
         text = layout.expand(self._text(request), request)
         ids = torch.tensor(self.tokenizer.encode(text, add_special_tokens=not request.options.raw), dtype=torch.long)
-        is_image = torch.zeros_like(ids, dtype=torch.bool)
         if not layout.strips:
-            return Prompt(ids, is_image)
-        bounds = self._bounds(ids, len(layout.crops))
+            return Prompt(ids, torch.zeros_like(ids, dtype=torch.bool))
+        bounds, is_image = self._bounds(ids), torch.zeros_like(ids, dtype=torch.bool)
+        if len(bounds) != len(layout.crops):
+            raise InputError(
+                f"the prompt has markers for {len(bounds)} crops, but its pictures make {len(layout.crops)}"
+            )
         for start, end in bounds.tolist():
             is_image[start:end] = True
         counts = [math.prod(grid) for grid in layout.grids]
@@ -122,13 +134,11 @@ class ResamplerFamily(Family):
         messages = template.as_text(chat, image=PICTURE_MARK, video=VIDEO_MARK)
         return template.render(self.tokenizer, chat, messages, self.checkpoint.name)
 
-    def _bounds(self, ids: Tensor, count: int) -> Tensor:
+    def _bounds(self, ids: Tensor) -> Tensor:
         """The first row and the end of each crop's pads. A pad that no marker opens is ordinary text."""
         openers = self.tokenizer.convert_tokens_to_ids([self.slicing.im_start, self.slicing.slice_start])
         opens = torch.isin(ids[:-1], torch.tensor(openers)) & (ids[1:] == self.placeholder_ids()[0])
         starts = opens.nonzero().flatten() + 1
-        if len(starts) != count:
-            raise InputError(f"the prompt has markers for {len(starts)} crops, but its pictures make {count}")
         return torch.stack([starts, starts + self.slicing.image_feature_size], dim=1)
 
     def _masks_padding(self, choice: str, counts: list[int]) -> bool:
