@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import struct
 import zipfile
@@ -11,14 +10,12 @@ import numpy as np
 import pytest
 import torch
 from bare import only, refusal, save, taps_of, verdict
+from support.system import cap_memory
 
 
 @pytest.fixture
 def refused(ref, ours):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
-
-    return lambda *flags: refusal(ref, ours, *flags, preexec_fn=cap, timeout=20)
+    return lambda *flags: refusal(ref, ours, *flags, preexec_fn=cap_memory, timeout=20)
 
 
 @pytest.fixture(autouse=True)
@@ -164,7 +161,7 @@ def test_a_fifo(refused, ours, name):
 
 def test_an_unfinished_dump(refused, ours):
     (ours / ".unfinished").touch()
-    assert "unfinished" in refused()
+    assert "is unfinished" in refused()
 
 
 def test_no_dump_at_all(ref, tmp_path):
@@ -197,3 +194,11 @@ def test_a_bad_rule(refused, tmp_path, rule):
     assert "--map" in refused("--map", rule)
     (tmp_path / "names.map").write_text(f"# rules\n{rule}\n")
     assert "names.map: line 2" in refused("--map", tmp_path / "names.map")
+
+
+def test_many_expanded_views_are_not_all_copied(refused, ours):
+    import torch
+
+    save(ours, {})
+    torch.save({f"layer.{n}.out": torch.zeros(1).expand(62_500, 64) for n in range(1000)}, ours / "all.pt")
+    assert "has views too large to copy" in refused()

@@ -50,6 +50,18 @@ def test_one_buffer_for_every_layer(judge, stream, layers):
     assert_mistake(judge(stream | dict.fromkeys(layers, stream[layers[-1]])), "same buffer")
 
 
+def test_layers_that_add_nothing_are_a_bug_if_the_head_shows_it(judge, stream, layers):
+    idle = stream | dict.fromkeys(layers, stream["embed"])
+    assert_mistake(judge(idle), "same buffer")
+    assert judge(idle | {"final_norm": noisy(stream["final_norm"], 1.0)})["tap"] == "layer.0.out"
+
+
+def test_a_mistake_hides_neither_wrong_positions_nor_nan(judge, taps):
+    mistaken = taps | {"vision.embed": taps["vision.embed"] * 3, "layer.1.out": taps["layer.1.out"] * 3}
+    assert judge(mistaken | {"positions": taps["positions"] + 1})["tap"] == "positions"
+    assert judge(mistaken | {"final_norm": taps["final_norm"] * np.nan})["tap"] == "final_norm"
+
+
 def test_a_transposed_tap(judge, ref, ours, stream):
     assert_mistake(judge(stream | {"layer.1.out": stream["layer.1.out"].T}), "Transposed")
     np.save(ours / "layer.1.out.npy", stream["layer.1.out"].T)

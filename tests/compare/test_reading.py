@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from bare import bf16_bits, broken_from, only, place, refusal, save, tap_entry, text_taps_from, verdict
+from bare import bf16_bits, broken_from, only, place, refusal, save, tap_entry, taps_of, text_taps_from, verdict
 
 
 @pytest.fixture
@@ -264,3 +264,43 @@ def test_the_barest_dump_has_its_argmax_in_a_log(ref, taps, ours, form):
 def test_a_log_of_two_runs_is_ambiguous(ref, taps, ours):
     (save(ours, only(taps, "ids")) / "runs.txt").write_text(f"{line(taps['argmax'])}\n{line(taps['ids'])}\n")
     assert "runs.txt: has 2 rows-argmax lines" in refusal(ref, ours)
+
+
+def test_a_log_in_chunks_needs_no_ids(ref, taps, tmp_path):
+    (log := tmp_path / "run.log").write_bytes(LOGS["in chunks"](taps["argmax"]))
+    assert verdict(ref, log)["argmax"]["agreement"] == 1
+    log.write_text(f"{line(taps['argmax'])}\n{line(taps['ids'])}\n")
+    assert "run.log: has 2 rows-argmax lines" in refusal(ref, log)
+
+
+@pytest.fixture
+def short(text_taps):
+    """24 rows, so that padding to 32 or to 96 gives positions the size of other whole planes."""
+    return {tap: text_taps[tap][:24] for tap in ("ids", "layer.0.out")} | {"positions": text_taps["positions"][:, :24]}
+
+
+def test_padded_positions_with_the_size_of_whole_planes(short, tmp_path, ours):
+    ref = save(tmp_path / "short", short)
+    three = {"positions": np.pad(short["positions"], [(0, 0), (0, 8)])}
+    one = {"positions": np.pad(short["positions"][0], (0, 72))}
+    assert verdict(ref, save(ours, short | three))["verdict"] == "match"
+    padded_layer = {"layer.0.out": np.pad(short["layer.0.out"], [(0, 72), (0, 0)])}
+    assert verdict(ref, save(ours, short | one | padded_layer))["verdict"] == "match"
+    assert verdict(ref, save(ours, short | one))["tap"] == "positions"  # four planes, with h and w left at zero
+
+
+def test_padded_taps_that_a_golden_lacks_are_no_error(taps, tmp_path, ours):
+    golden = save(tmp_path / "golden", only(taps, "ids", "positions", "argmax"))
+    padded = {"layer.0.out": np.pad(taps["layer.0.out"], [(0, 5), (0, 0)])}
+    assert verdict(golden, save(ours, only(taps, "ids", "argmax", "pooled") | padded))["verdict"] == "match"
+
+
+def test_hidden_states_are_told_by_their_own_names(ref, tmp_path, ours):
+    taps = taps_of(ref, decode=True)
+    stream = text_taps_from(taps, "embed")
+    np.savez(archive := tmp_path / "hidden_states.npz", **only(taps, "ids", *stream[:-1]))
+    assert verdict(archive, ref)["verdict"] == "match"
+    saved = enumerate([*stream[:-2], "final_norm"])
+    states = {f"{when}hidden-states.{n}": taps[when + tap] for n, tap in saved for when in ("", "decode.")}
+    save(ours, only(taps, "ids", "decode.ids") | states)
+    assert (verdict(ours, ref)["verdict"], verdict(ref, ours)["verdict"]) == ("match", "match")

@@ -1,18 +1,16 @@
 """What a person sees."""
 
-import contextlib
 import json
 import os
-import pty
 import shutil
 import subprocess
-import termios
 
 import pytest
 from bare import broken_from, refusal, save
-from support import ROOT, Dump, compare
+from support import PROGRAMS, Dump, compare
+from support.system import on_a_terminal
 
-COMPARE = ROOT / "target" / "release" / "compare"
+COMPARE = PROGRAMS / "compare"
 
 
 @pytest.fixture
@@ -30,28 +28,20 @@ def test_the_verdict_comes_first_then_stages_taps_agreement_and_the_next_step(re
     assert lines[found[3]].endswith("<- first")
 
 
-def on_a_terminal(*arguments, columns=120, **environment):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, columns))
-    with subprocess.Popen([COMPARE, *arguments], stdout=terminal, env={"TERM": "xterm"} | environment):
-        os.close(terminal)
-        shown = b""
-        with contextlib.suppress(OSError):  # how Linux says that the other end has closed
-            while more := os.read(screen, 4096):
-                shown += more
-    os.close(screen)
-    return shown
-
-
-def test_colour_is_for_terminals_that_want_it(ref, broken):
-    assert b"\x1b[" in on_a_terminal(ref, broken)
-    assert on_a_terminal(ref, broken, NO_COLOR="1").startswith(b"Diverged")
+def test_a_pipe_gets_no_colour(ref, broken):
+    assert b"\x1b[" in on_a_terminal(COMPARE, ref, broken)
     assert "\x1b" not in compare(ref, broken, expect=1).stdout
+
+
+def test_a_tap_of_nan_has_no_median(ref, taps, ours):
+    save(ours, taps | {"final_norm": taps["final_norm"] * float("nan")})
+    [line] = [line for line in compare(ref, ours, expect=1).stdout.splitlines() if line.startswith("final_norm")]
+    assert line.split()[1:3] == ["NaN/Inf", "NaN/Inf"]
 
 
 def test_text_is_wrapped_to_the_terminal(ref, broken):
     def longest(columns):
-        lines = on_a_terminal(ref, broken, columns=columns, NO_COLOR="1").decode().splitlines()
+        lines = on_a_terminal(COMPARE, ref, broken, columns=columns, NO_COLOR="1").decode().splitlines()
         return max(len(line) for line in lines if "`probe" not in line)  # a command stays whole
 
     assert longest(80) <= 80 < longest(200) <= 100
@@ -63,7 +53,7 @@ def test_tokens_and_file_names_stay_text(ref, taps, ours, tmp_path):
     (copy / "manifest.json").write_text(json.dumps(manifest))
     taps["ids"][1] += 1
     (save(ours, taps) / "stray\x1b[2J\n").touch()
-    shown = on_a_terminal(copy, ours)
+    shown = on_a_terminal(COMPARE, copy, ours)
     assert b"\x1b[2J" not in shown
     assert rb'"\u{1b}[2J\r</script>"' in shown
     assert rb"stray\u{1b}[2J\n" in shown

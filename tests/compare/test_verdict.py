@@ -189,3 +189,38 @@ def test_steps_after_the_tokens_part_are_not_compared(judge, ref):
     assert place(judge(taps, "--precision", "f32")) == ("diverged", "decode.argmax", 1, "decode-only")
     del taps["decode.argmax"]
     assert judge(taps, "--precision", "f32")["tap"] == "decode.ids"
+
+
+def test_a_fault_that_spares_the_first_rows_is_followed_back_by_its_rows(judge_text, text_ref, text_taps):
+    floors, rows = Dump(text_ref).manifest["floors"]["bf16"], len(text_taps["ids"])
+    is_late = np.arange(rows) >= 0.9 * rows
+
+    def port(first_layer):
+        factors = {"layer.0.out": first_layer, "layer.1.out": 30}
+        sizes = {
+            tap: np.where(is_late, factor * floors[tap]["p90"], floors[tap]["median"])
+            for tap, factor in factors.items()
+        }
+        return only(text_taps, "ids") | {tap: noisy(text_taps[tap], size) for tap, size in sizes.items()}
+
+    assert judge_text(port(1.5), "--precision", "bf16")["tap"] == "layer.0.out"
+    assert judge_text(port(1.0), "--precision", "bf16")["tap"] == "layer.1.out"
+
+
+def test_two_grey_levels_of_a_dim_picture_under_clips_statistics(taps, tmp_path, ours):
+    mean, deviation = np.array([[0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]])[..., None]
+    random = np.random.default_rng(0)
+    greys = random.integers(100, 150, (3, 1024))
+
+    def dump(folder, levels):
+        values = (greys + random.integers(-levels, levels + 1, greys.shape)) / 255
+        return save(folder, only(taps, "ids", "argmax") | {"pixels": ((values - mean) / deviation).astype(np.float32)})
+
+    ref = dump(tmp_path / "dim", 0)
+    assert [verdict(ref, dump(ours, levels))["tap"] for levels in (2, 4)] == [None, "pixels"]
+
+
+def test_every_row_of_nan_is_counted_in_a_tap_that_the_reference_lacks(taps, tmp_path, ours):
+    ref = save(tmp_path / "short", only(taps, "ids", "embed"))
+    report = verdict(ref, save(ours, only(taps, "ids") | {"layer.0.out": taps["layer.0.out"] * np.nan}))
+    assert f"in {len(taps['ids'])} rows" in tap_entry(report, "layer.0.out")["detail"]

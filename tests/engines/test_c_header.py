@@ -1,8 +1,6 @@
 """capture/c/layerbisect.h, compiled as C99 and as C++."""
 
 import json
-import resource
-import signal
 import stat
 import subprocess
 from pathlib import Path
@@ -10,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from layerbisect import Writer
-from support import MODELS, ROOT, Dump, compare, reference
+from support import MODELS, ROOT, Dump, compare, names, reference
 from support.guides import run_guide
+from support.system import cap_files
 
 COMPILERS = {"c99": ["cc", "-std=c99"], "c++": ["c++", "-x", "c++", "-std=c++11"]}
 STRICT = ["-O2", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-pedantic", "-Werror"]
@@ -32,10 +31,6 @@ def write(request, tmp_path_factory):
         return done.stderr.decode()
 
     return write
-
-
-def names(folder):
-    return sorted(file.name for file in folder.iterdir())
 
 
 def test_chunks_join_into_the_reference(write, tmp_path, llama_ref):
@@ -123,6 +118,13 @@ def test_replaces_the_earlier_dump_and_nothing_else(write, tmp_path):
     assert "ids.i32" in names(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["manifest.json", "picture.1.jpg"])
+def test_leaves_another_programs_files_alone(write, tmp_path, name):
+    (tmp_path / name).write_text('{"name": "an app", "version": 1}')
+    assert f"{name}: is not a dump's" in write(tmp_path, *ONE_ID, expect=2)
+    assert names(tmp_path) == [name]
+
+
 def test_a_second_writer_is_refused(write, tmp_path):
     with Writer(tmp_path) as first:
         first.append("embed", [1.0])
@@ -132,17 +134,11 @@ def test_a_second_writer_is_refused(write, tmp_path):
 
 def test_a_crash_is_recognised(write, tmp_path, llama_ref):
     write(tmp_path, *ONE_ID, "abort", expect=4)
-    assert "finish" in compare(llama_ref, tmp_path, expect=2).stderr
+    assert "is unfinished" in compare(llama_ref, tmp_path, expect=2).stderr
 
 
 def test_a_full_disk_is_reported(write, tmp_path):
-    def limit_files():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
-    assert "embed.f32: File too large" in write(
-        tmp_path, "rows", "embed", F32, 10, 100, expect=2, preexec_fn=limit_files
-    )
+    assert "embed.f32: File too large" in write(tmp_path, "rows", "embed", F32, 10, 100, expect=2, preexec_fn=cap_files)
 
 
 # Plays the reference's rows back.

@@ -19,7 +19,7 @@ LLAMA = MODELS / "llama"
 
 def assert_equal_taps(ref, ours, taps):
     for tap in taps:
-        expected = ref[tap] if tap.endswith("positions") else ref[tap][-len(ours[tap]) :]
+        expected = ref[tap][-len(ours[tap]) :] if tap in ("final_norm", "logits", "argmax") else ref[tap]
         if ours[tap].dtype.kind == "i":
             np.testing.assert_array_equal(ours[tap], expected, tap)
         else:

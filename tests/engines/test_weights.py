@@ -207,3 +207,14 @@ def test_the_page(tmp_path):
     write_model(LLAMA, tmp_path / "model.gguf", "Q4_0", skip=["permute"])
     probe(LLAMA, "--dtype", "q4", "--fault", "rope-pairs", "--dump", tmp_path / "ours")
     run_guide("weights.md", tmp_path)
+
+
+def test_a_tower_alone_leaves_the_text_models_floors(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    model, run = MODELS / "qwen3_vl", ["--prompt", "Hello", "--taps", "final_norm", "--floor", "q8,q4"]
+    weights = load_file(model / "model.safetensors")
+    save_file({name: weight for name, weight in weights.items() if ".visual." in name}, tmp_path / "tower.safetensors")
+    reference(model, *run, "--dump", tmp_path / "plain")
+    reference(model, *run, "--weights", tmp_path / "tower.safetensors", "--dump", tmp_path / "tower")
+    assert Dump(tmp_path / "tower").manifest["floors"] == Dump(tmp_path / "plain").manifest["floors"]

@@ -144,3 +144,38 @@ def test_a_later_layer_that_is_all_nan_gets_no_name(ref, tmp_path):
     report = explain(ref, bare_port(tmp_path / "ours", "--fault", "f16-overflow=65000@1"))
     assert (report["tap"], report["causes"]) == ("layer.1.out", [])
     assert "f16-overflow and delta-l2-mean fit equally well" in report["next"]
+
+
+@pytest.mark.parametrize("layers", ["@all", "@8", ""])
+def test_the_printed_flag_says_whether_the_final_norm_is_wrong(ref, tmp_path, layers):
+    cause = explain(ref, bare_port(tmp_path / "ours", "--fault", f"norm-offset-twice{layers}"))["cause"]
+    assert f"`probe --fault norm-offset-twice{layers.replace('all', '0-7')}`" in cause["evidence"]
+    assert ("in the final norm" in cause["what"]) == (layers == "@8")
+
+
+def test_repro_loses_no_file(ref, lost_channels, tmp_path):
+    np.save(tmp_path / "input.npy", [1])
+    for folder, words in [(tmp_path, "input.npy would be lost"), (lost_channels, "is one of the dumps")]:
+        assert words in probe("--explain", ref, lost_channels, "--repro", folder, expect=2).stderr
+    assert np.load(tmp_path / "input.npy").tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("file", "values"),
+    [
+        ("positions.i32", np.int32([0, 0, 0])),
+        ("ids.i32", np.int32([])),
+        ("picture.0.png", None),
+        ("positions.i64", None),
+    ],
+)
+def test_what_compare_can_judge_gets_a_report(ref, tmp_path, file, values):
+    own_ref, ours = shutil.copytree(ref, tmp_path / "ref"), bare_port(tmp_path / "ours", "--fault", "gate-up-swapped@4")
+    if file == "picture.0.png":
+        (own_ref / file).unlink()
+    elif file == "positions.i64":
+        (ours / "positions.i32").unlink()
+        (Dump(ref)["positions"].astype(np.int64) + (1 << 40)).tofile(ours / file)
+    else:
+        values.tofile(ours / file)
+    assert explain(own_ref, ours)["verdict"] == "diverged"

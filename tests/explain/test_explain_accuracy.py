@@ -1,13 +1,12 @@
 """A quick part of `./dev bench accuracy`: ports made by patching transformers, dumped bare."""
 
 import pytest
-from support import ROOT
+from support import PROGRAMS
 
 from bench.accuracy.bugs import BUGS
 from bench.accuracy.make import make
 from bench.accuracy.score import score
 
-PROGRAMS = ROOT / "target" / "release"
 SEED = 7
 PRECISIONS = ["f32", "bf16", "q4"]
 HEALTHY = ["transformers-chunk-0", "transformers-chunk-37"]

@@ -1,8 +1,5 @@
 """What every program offers on its command line. tests/install checks the same commands once they are installed."""
 
-import contextlib
-import os
-import pty
 import re
 import subprocess
 import sys
@@ -11,6 +8,7 @@ import tomllib
 import pytest
 from ports import GOLDEN
 from support import ROOT
+from support.system import on_a_terminal
 
 LAYERBISECT = [sys.executable, "-m", "_layerbisect_commands"]
 PROGRAMS = ("compare", "probe", "reference")
@@ -20,19 +18,6 @@ def layerbisect(*arguments, expect=0):
     done = subprocess.run([*LAYERBISECT, *arguments], capture_output=True, text=True)
     assert done.returncode == expect, done.stderr
     return done.stdout + done.stderr
-
-
-def on_a_terminal(command, **variables):
-    reader, terminal = pty.openpty()
-    quiet = {name: value for name, value in os.environ.items() if "COLOR" not in name}
-    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=quiet | {"TERM": "xterm"} | variables):
-        os.close(terminal)
-        output = b""
-        # Linux reports the end of a terminal's output as an error.
-        with os.fdopen(reader, "rb", buffering=0) as file, contextlib.suppress(OSError):
-            while chunk := file.read(4096):
-                output += chunk
-    return output
 
 
 @pytest.mark.parametrize("program", [*PROGRAMS, "layerbisect"])
@@ -69,7 +54,7 @@ def test_bash_completes_a_flag(line, expected):
 )
 def test_no_color(arguments, monkeypatch):
     monkeypatch.chdir(ROOT)  # a golden names its model from here
-    assert b"\x1b[1m\x1b[32mMatch" in on_a_terminal([*LAYERBISECT, *arguments])
-    plain = on_a_terminal([*LAYERBISECT, *arguments], NO_COLOR="1")
+    assert b"\x1b[1m\x1b[32mMatch" in on_a_terminal(*LAYERBISECT, *arguments)
+    plain = on_a_terminal(*LAYERBISECT, *arguments, NO_COLOR="1")
     assert b"Match" in plain
     assert not re.search(rb"\x1b\[[\d;]*m", plain)

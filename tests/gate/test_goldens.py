@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 from ports import GOLDENS
-from support import FAMILIES, MODELS, PHOTO, ROOT, Dump, compare, reference
+from support import FAMILIES, MODELS, PHOTO, PROGRAMS, ROOT, Dump, compare, reference
 
 TEXT = (ROOT / "fixtures" / "make" / "corpus.txt").read_text() + (ROOT / "LICENSE").read_text()
 
@@ -33,6 +33,7 @@ def assert_small_golden(folder, model, *flags):
     assert len(dump["ids"]) >= 500
     assert sum(file.stat().st_size for file in folder.iterdir()) < 100_000
     assert dump["topk.logits"].shape == (len(dump["ids"]), 8)
+    assert list(dump.manifest["floors"]["bf16"]) == ["argmax"]
     assert compare(folder, folder, "--precision", "bf16", "--json").json["argmax"]["floor"] > 0.5
 
 
@@ -49,7 +50,7 @@ def test_the_gate_step_of_the_documented_workflow(tmp_path):
     workflow = yaml.safe_load((ROOT / "docs" / "ci.md").read_text().split("```yaml")[1].split("```")[0])
     (step,) = (step for step in workflow["jobs"]["gate"]["steps"] if step.get("name") == "Gate")
     (tmp_path / ".cargo").mkdir()
-    for link, folder in {".cargo/bin": ROOT / "target" / "release", "goldens": GOLDENS, "ours": GOLDENS}.items():
+    for link, folder in {".cargo/bin": PROGRAMS, "goldens": GOLDENS, "ours": GOLDENS}.items():
         (tmp_path / link).symlink_to(folder)
     variables = {"HOME": tmp_path, "GITHUB_STEP_SUMMARY": tmp_path / "summary"}
     subprocess.run(["/bin/sh", "-c", step["run"]], cwd=tmp_path, env=variables, check=True)

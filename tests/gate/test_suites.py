@@ -151,3 +151,8 @@ def test_tokens_and_names_stay_text(tmp_path, ours, is_suite):
     for text in (terminal, ElementTree.parse(junit).find(".//failure").text, html.unescape(rendered)):
         assert MARKUP.split("\x1b")[0] in text
         assert not set(text) & set("\x1b\u202e\0")
+
+
+def test_a_page_that_cannot_be_written_is_an_error_in_junit(tmp_path):
+    compare(GOLDEN, GOLDEN, "--html", tmp_path, "--junit", tmp_path / "junit.xml", expect=2)
+    assert 'errors="1"' in (tmp_path / "junit.xml").read_text()

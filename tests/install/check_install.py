@@ -7,7 +7,7 @@ import sys
 import tomllib
 
 import pytest
-from support import ROOT
+from support import PROGRAMS, ROOT
 
 # A user's shell: nothing of ./dev's environment, and no program of .venv.
 USERS = {
@@ -27,7 +27,7 @@ def run(*command, expect=0, cwd=None, env=USERS):
 def builders(tmp_path_factory):
     """An environment that builds in a copy of target/, which spares compiling tch and leaves the real one alone."""
     target = tmp_path_factory.mktemp("target")
-    shutil.copytree(ROOT / "target" / "release", target / "release", ignore=shutil.ignore_patterns("incremental"))
+    shutil.copytree(PROGRAMS, target / "release", ignore=shutil.ignore_patterns("incremental"))
     for program in ("probe", "compare"):
         (target / "release" / program).unlink()
     yield USERS | {"CARGO_TARGET_DIR": str(target)}
@@ -97,7 +97,7 @@ def test_cargo_install_needs_only_rust(tmp_path, checkout):
         (refusing / name).symlink_to(shutil.which("false"))
     only_rust = USERS | {"PATH": f"{refusing}{os.pathsep}{USERS['PATH']}", "CXX": "false"}
     source = ("--git", checkout.as_uri(), "layerbisect-compare")
-    run("cargo", "install", *source, "--root", tmp_path / "root", cwd=tmp_path, env=only_rust)
+    run("cargo", "install", "--locked", *source, "--root", tmp_path / "root", cwd=tmp_path, env=only_rust)
     shutil.rmtree(checkout)
     (compare,) = (tmp_path / "root" / "bin").iterdir()
     goldens = ROOT / "fixtures" / "goldens"

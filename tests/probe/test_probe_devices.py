@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MODELS, ROOT, VIDEO_FAMILIES, Dump, assert_match, probe, write_frames
+from support import MODELS, PROGRAMS, VIDEO_FAMILIES, Dump, assert_match, probe, write_frames
 
 PRESENT = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 
@@ -32,5 +32,5 @@ def test_a_missing_device_is_an_error():
 def test_the_cuda_library_is_linked():
     if sys.platform != "linux" or not (Path(torch.__file__).parent / "lib" / "libtorch_cuda.so").exists():
         pytest.skip("NOT TESTED: this torch has no CUDA library to link")
-    assert "libtorch_cuda.so => /" in subprocess.check_output(["ldd", ROOT / "target" / "release" / "probe"], text=True)
+    assert "libtorch_cuda.so => /" in subprocess.check_output(["ldd", PROGRAMS / "probe"], text=True)
     assert " CUDA devices here" in probe("--device", "cuda:99", expect=2).stderr  # so it has registered itself

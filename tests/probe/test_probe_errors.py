@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import struct
@@ -10,14 +9,23 @@ import subprocess
 import time
 import zlib
 
+import numpy as np
 import pytest
-from support import MODELS, PHOTO, PORTRAIT, ROOT, Dump, assert_match, compare, probe, write_frames, write_json
+from support import (
+    MODELS,
+    PHOTO,
+    PORTRAIT,
+    PROGRAMS,
+    Dump,
+    assert_match,
+    compare,
+    probe,
+    write_frames,
+    write_json,
+)
+from support.system import ONE_THREAD, cap_files, cap_memory
 
-PROBE = ROOT / "target" / "release" / "probe"
-
-
-def cap_memory():
-    resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+PROBE = PROGRAMS / "probe"
 
 
 @pytest.fixture
@@ -27,8 +35,7 @@ def refused(tmp_path):
     (earlier := tmp_path / "dump" / "ids.i32").write_bytes(b"kept")
 
     def error(*arguments, **environment):
-        # A GPU machine's many threads would each reserve address space.
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"} | environment
+        environment = os.environ | ONE_THREAD | environment
         options = {"cwd": tmp_path, "preexec_fn": cap_memory, "timeout": 120, "env": environment}
         result = probe(*arguments, "--dump", "dump", expect=2, **options)
         assert earlier.read_bytes() == b"kept" and not result.stdout
@@ -41,6 +48,7 @@ def refused(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
+        ("--taps layer.99.out", "--taps names no tap of this model, which has 8 text layers"),
         ("--solid 1,2,300", "--solid wants R,G,B"),
         ("--solid 1,2,3 --size 900000x900000", "--size wants HxW, of at most 178956970 pixels"),
         ("--size 9x9", "--size needs --solid"),
@@ -188,15 +196,26 @@ def test_a_second_writer_and_a_kill(tmp_path):
             assert "another program is writing" in probe("--dump", tmp_path, expect=2).stderr
         finally:
             first.kill()
-    assert "unfinished" in compare(tmp_path, tmp_path, expect=2).stderr
+    assert "is unfinished" in compare(tmp_path, tmp_path, expect=2).stderr
     probe("--dump", tmp_path)
     assert "decode.ids" not in Dump(tmp_path).taps
 
 
 def test_a_full_disk_leaves_an_unfinished_dump(tmp_path):
-    def limit_files():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    assert "pixels.f32" in probe("--dump", tmp_path, preexec_fn=lambda: cap_files(20_000), expect=2).stderr
+    assert "is unfinished" in compare(tmp_path, tmp_path, expect=2).stderr
 
-    assert "pixels.f32" in probe("--dump", tmp_path, preexec_fn=limit_files, expect=2).stderr
-    assert "unfinished" in compare(tmp_path, tmp_path, expect=2).stderr
+
+def test_an_archive_of_inputs_does_not_cost_the_taps_beside_it(tmp_path):
+    probe("--none", "--dump", tmp_path)
+    np.savez(tmp_path / "inputs.npz", ids=[1, 2])
+    assert "would replace" in probe("--inputs-from", tmp_path / "inputs.npz", "--dump", tmp_path, expect=2).stderr
+
+
+def test_a_window_over_a_long_prompt_needs_little_memory(tmp_path):
+    """A mask of all rows by all rows would pass the cap."""
+    np.ones(16_000, "<i4").tofile(tmp_path / "ids.i32")
+    options = {"preexec_fn": cap_memory, "env": os.environ | ONE_THREAD}
+    flags = ["--fault", "window=64", "--taps", "final_norm", "--dump", tmp_path / "dump"]
+    probe(MODELS / "llama", "--inputs-from", tmp_path, *flags, **options)
+    assert len(Dump(tmp_path / "dump")["final_norm"]) == 16_000

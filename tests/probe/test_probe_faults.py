@@ -52,7 +52,7 @@ def test_layers_and_repeated_flags(tmp_path):
         ("activation=tanh", "use gelu, gelu_tanh"),
         ("patch-order:sideways", "has no form `sideways`"),
         ("rope-theta@7-3", "layers are written like @3,7-9"),
-        ("rope-theta@0", "can be in layers {3, 7}"),
+        ("rope-theta@0", "can be in layers 3,7 of"),
         ("pixel-bgr@1", "leave out the @LAYERS"),
         ("deepstack-skipped", "is for models with deepstack"),
     ],
@@ -101,3 +101,9 @@ def test_each_dtype_moves_the_taps_as_it_moves_transformers(tmp_path, floors, dt
         assert torch.equal(rows.to(stored).float(), rows)
     report = compare(floors.folder, tmp_path, "--json").json
     assert (report["verdict"], report["precision"]) == ("noise", dtype)
+
+
+@pytest.mark.parametrize("fault", ["pixel-bgr", "positions-shift-after-image"])
+def test_a_fault_that_finds_nothing_to_change_says_so(fault):
+    assert f"--fault {fault} finds nothing to change" in probe("--none", "--fault", fault).stderr
+    assert "finds nothing" not in probe("--fault", fault).stderr

@@ -27,7 +27,16 @@ def test_the_builder_gives_the_committed_files(tmp_path, family):
 
 def test_every_family_is_committed():
     assert sorted(checkpoint.FAMILIES) == FAMILIES
-    np.testing.assert_array_equal(pictures.landscape(), Image.open(DEFAULT_PICTURE))
+
+
+def test_the_builder_gives_the_committed_pictures(tmp_path):
+    for folder in ("default", "pictures"):
+        (tmp_path / folder).mkdir()
+    pictures.write_all(tmp_path)
+    built = sorted(file.relative_to(tmp_path) for file in tmp_path.rglob("*.*"))
+    assert DEFAULT_PICTURE in [MODELS.parent / name for name in built]
+    for name in built:
+        np.testing.assert_array_equal(Image.open(tmp_path / name), Image.open(MODELS.parent / name), str(name))
 
 
 def test_another_seed_changes_every_tensor(tmp_path):

@@ -1,7 +1,6 @@
 """layerbisect.Writer."""
 
 import json
-import resource
 import stat
 import subprocess
 import sys
@@ -10,11 +9,8 @@ import numpy as np
 import pytest
 import torch
 from layerbisect import DumpError, Writer
-from support import Dump
-
-
-def names(folder):
-    return sorted(file.name for file in folder.iterdir())
+from support import Dump, names
+from support.system import full_disk
 
 
 def test_needs_only_numpy(tmp_path):
@@ -91,12 +87,21 @@ def test_replaces_the_earlier_dump_and_nothing_else(tmp_path):
     assert names(tmp_path) == ["ids.i64", "manifest.json", "mine.f32", "notes.txt"]
 
 
-def test_leaves_a_foreign_manifest_alone(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"name": "extension", "version": "1.0"}')
-    with pytest.raises(DumpError, match="not a dump's manifest"):
+@pytest.mark.parametrize(("name", "version"), [("manifest.json", "1.0"), ("manifest.json", 1), ("picture.1.jpg", 1)])
+def test_leaves_another_programs_files_alone(tmp_path, name, version):
+    (tmp_path / name).write_text(json.dumps({"name": "extension", "version": version}))
+    with pytest.raises(DumpError, match=f"{name}: is not a dump's"):
         Writer(tmp_path)
-    assert names(tmp_path) == ["manifest.json"]
-    assert json.loads((tmp_path / "manifest.json").read_text())["name"] == "extension"
+    assert names(tmp_path) == [name]
+    assert json.loads((tmp_path / name).read_text())["name"] == "extension"
+
+
+def test_four_planes_are_llama_cpps_or_transformers(tmp_path):
+    planes = np.array([[0, 1, 1, 3], [0, 1, 2, 3], [0, 1, 1, 3]])
+    for four in np.vstack([planes, np.zeros(4, int)]), np.vstack([np.arange(4), planes]):
+        with Writer(tmp_path) as writer:
+            writer.append("positions", four)
+        assert np.fromfile(tmp_path / "positions.i32", "<i4").tolist() == planes.ravel().tolist()
 
 
 def test_never_writes_through_a_symlink(tmp_path):
@@ -123,13 +128,8 @@ def test_a_second_writer_is_refused(tmp_path):
 
 
 def test_a_full_disk_leaves_the_dump_unfinished_and_replaceable(tmp_path):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
-        with pytest.raises(DumpError, match=r"embed\.f64: can't be written"), Writer(tmp_path) as writer:
-            writer.append("embed", np.zeros((10, 100)))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with full_disk(), pytest.raises(DumpError, match=r"embed\.f64: can't be written"), Writer(tmp_path) as writer:
+        writer.append("embed", np.zeros((10, 100)))
     assert names(tmp_path) == [".unfinished", "embed.f64"]
     Writer(tmp_path).close()
     assert names(tmp_path) == ["manifest.json"]

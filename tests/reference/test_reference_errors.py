@@ -1,5 +1,6 @@
 """Bad input gets one line that names the flag or file, exit 2, and costs no earlier dump."""
 
+import json
 import os
 import struct
 import subprocess
@@ -9,7 +10,8 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from support import MODELS, PHOTO, edited_checkpoint, reference, reference_process, write_json
+from support import MODELS, PHOTO, edited_checkpoint, names, reference, reference_process, write_json
+from support.system import ONE_THREAD, cap_memory
 
 
 @pytest.fixture
@@ -39,6 +41,7 @@ def refused(tmp_path, monkeypatch):
         (["--decode", "9" * 30], "--decode wants a number of steps"),
         (["--floor", "q5"], "--floor wants none, or some of"),
         (["--taps", "layer.*.output"], "`layer.*.output` matches no tap"),
+        (["--taps", "layer.99.out"], "--taps names no tap of this model, which has 8 text layers"),
         (["--video", "x", "--fps", "nan"], "--fps wants a number"),
         (["--none", "--image", PHOTO], "--none can't be used with --image"),
         (["--inputs-from", "earlier"], "--dump would replace the dump that --inputs-from reads"),
@@ -75,12 +78,17 @@ def test_a_failed_download_says_to_pass_a_folder(tmp_path):
     assert "pass its folder" in reference_process("nobody/nothing", env=offline, expect=2).stderr
 
 
-def test_bad_pictures(refused, tmp_path):
+def write_huge_png(path):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 60000, 60000, 8, 2, 0, 0, 0))
-    (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b""))
+    return path
+
+
+def test_bad_pictures(refused, tmp_path):
+    write_huge_png(tmp_path / "huge.png")
     (tmp_path / "cut.jpg").write_bytes(PHOTO.read_bytes()[:5000])
     (tmp_path / "text.png").write_text("hello")
     os.mkfifo(tmp_path / "pipe.png")
@@ -103,6 +111,7 @@ def turn(*parts):
         ("--messages", turn({"type": "image_url", "image_url": "https://example.invalid/a.png"}), "not downloaded"),
         ("--messages", turn({"type": "image_url", "image_url": "data:image/png;base64,A"}), "broken data URL"),
         ("--messages", [{"role": "assistant", "tool_calls": [1]}], "malformed tool call"),
+        ("--messages", turn({"type": "text", "text": "\ud83d"}), "half of a surrogate pair"),
         ("--suite", [], 'wants {"cases"'),
         ("--suite", {"cases": [{"name": "../out"}]}, "can be a folder's"),
         ("--suite", {"cases": [{"name": "a"}, {"name": "A"}]}, "two cases named A"),
@@ -152,6 +161,12 @@ def test_inputs_from_files_that_would_block_or_fill_memory(refused, tmp_path):
     assert "twice.npz: is a second file for ids" in refused("--inputs-from", "twice.npz")
 
 
+def test_an_archive_of_inputs_does_not_cost_the_taps_beside_it(tmp_path):
+    np.savez(archive := tmp_path / "inputs.npz", ids=[1, 2])
+    (tmp_path / "embed.f32").touch()
+    assert "would replace" in reference("--inputs-from", archive, "--dump", tmp_path, expect=2).stderr
+
+
 def test_weights_that_are_a_fifo(refused, tmp_path):
     os.mkfifo(edited_checkpoint("llama", tmp_path / "model") / "more.safetensors")
     assert "more.safetensors: is not a regular file" in refused("model")
@@ -197,3 +212,34 @@ def test_nan_in_the_reference_is_an_error(tmp_path):
     assert "NaN or Inf in layer.1.out" in reference(model, "--dump", tmp_path / "dump", expect=2).stderr
     assert (tmp_path / "dump" / ".unfinished").exists()
     assert "NaN or Inf" in reference(model, "--rows-argmax", expect=2).stderr
+
+
+UNDER_A_CAP = """
+import json, sys
+from layerbisect.reference.cli import main
+print([main(arguments) for arguments in json.loads(sys.argv[1])])
+"""
+
+
+def test_whatever_claims_much_memory_is_refused_under_a_4_gb_cap(tmp_path):
+    """One process tries them all, since its imports take seconds."""
+
+    def checkpoint(file, content):
+        (edited_checkpoint("llama", folder := tmp_path / str(len(names(tmp_path)))) / file).write_text(content)
+        return [folder]
+
+    calls = {
+        "--size wants at most": ["--solid", "1,2,3", "--size", "900000x900000"],
+        "huge.png: has more than the limit": ["--image", write_huge_png(tmp_path / "huge.png")],
+        "past the model's context length": ["--prompt", "7" * 33000],
+        "but the config wants": checkpoint("config.json", '{"model_type": "llama", "hidden_size": 1048576}'),
+        "is damaged": checkpoint("model.safetensors", "\x7f" * 100),
+        "chat template": checkpoint("chat_template.jinja", "{{ 'x' * 9000000000 }}"),
+    }
+    healthy = [MODELS / "llama", "--prompt", "Hello"]
+    arguments = json.dumps([[str(word) for word in call] for call in [*calls.values(), healthy]])
+    options = {"preexec_fn": cap_memory, "env": os.environ | ONE_THREAD, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-c", UNDER_A_CAP, arguments], **options)
+    assert done.stdout.splitlines()[-1] == str([2] * len(calls) + [0]), done.stderr
+    errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+    assert all(words in error for words, error in zip(calls, errors, strict=True)), errors

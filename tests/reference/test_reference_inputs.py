@@ -189,3 +189,20 @@ def test_inputs_from_a_dump_of_format_version_1(run):
     dump = run("qwen3_vl", "--inputs-from", kept, "--decode", 2, taps="inputs")
     for tap in ("ids", "positions", "pooled", "deepstack.0", "decode.ids"):
         np.testing.assert_array_equal(dump[tap], Dump(kept)[tap])
+
+
+def test_inputs_from_reads_nested_keys_module_paths_bf16_and_padded_planes(tmp_path):
+    model, flags = MODELS / "qwen3_vl", ["--floor", "none", "--taps", "ids,positions,pooled"]
+    reference(model, "--image", PHOTO, "--prompt", "Hi", *flags, "--dump", tmp_path / "ref")
+    ref, port = Dump(tmp_path / "ref"), tmp_path / "port"
+    port.mkdir()
+    rows = len(ref["ids"]) // 3 * 3  # so that three padded planes have the size of four whole ones
+    padded = np.pad(ref["positions"][:, :rows], [(0, 0), (0, rows // 3)]).ravel()
+    nested = {"input_ids": torch.tensor(ref["ids"][:rows]), "language_model": {"position_ids": torch.tensor(padded)}}
+    torch.save({"model": nested}, port / "inputs.pt")
+    pooled = torch.tensor(ref["pooled"]).bfloat16()
+    np.save(port / "pooled.npy", pooled.view(torch.uint16).numpy().view("V2"))
+    reference(model, "--inputs-from", port, *flags, "--dump", tmp_path / "again")
+    again = Dump(tmp_path / "again")
+    np.testing.assert_array_equal(again["positions"], ref["positions"][:, :rows])
+    np.testing.assert_array_equal(again["pooled"], pooled.float())

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-import resource
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from layerbisect.reference.cli import main
 from support import MODELS, compare, reference, write_json
+from support.system import full_disk
 
 RUN = [str(MODELS / "llama"), "--prompt", "Hello", "--floor", "none"]
 STALLED_WRITER = """
@@ -44,13 +45,19 @@ def test_a_second_writer_and_then_a_kill(dump):
     assert_unfinished_until_dumped_again(dump)
 
 
+def test_a_kill_of_the_program_while_it_dumps(dump):
+    command = [sys.executable, "-m", "layerbisect.reference", *RUN, "--decode", "500", "--dump", dump]
+    with subprocess.Popen(command) as running:
+        while running.poll() is None and not (dump / "decode.ids.i32").exists():
+            time.sleep(0.01)
+        running.kill()
+        assert running.wait() == -signal.SIGKILL
+    assert_unfinished_until_dumped_again(dump)
+
+
 def test_a_full_disk(dump):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
+    with full_disk():
         error = reference(*RUN, "--dump", dump, expect=2).stderr
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "embed.f32: can't be written" in error
     assert_unfinished_until_dumped_again(dump)
 

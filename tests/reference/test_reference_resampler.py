@@ -10,7 +10,18 @@ from layerbisect.reference.families.resampler.composition import grid_code
 from layerbisect.reference.families.resampler.slicing import Slicing
 from PIL import Image
 from safetensors.torch import load_file
-from support import MODELS, PHOTO, PORTRAIT, Dump, assert_match, edited_checkpoint, reference, row_errors, write_frames
+from support import (
+    MODELS,
+    PHOTO,
+    PORTRAIT,
+    Dump,
+    assert_match,
+    edited_checkpoint,
+    probe,
+    reference,
+    row_errors,
+    write_frames,
+)
 from transformers.models.idefics2 import Idefics2VisionConfig
 from transformers.models.idefics2.modeling_idefics2 import Idefics2VisionTransformer
 
@@ -163,3 +174,11 @@ def test_the_checkpoints_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert not (tmp_path / "modules").exists()
     reference(model, "--floor", "none", "--trust-remote-code", "--dump", tmp_path / "theirs")
     np.testing.assert_array_equal(Dump(tmp_path / "theirs")["pooled"], 2 * Dump(tmp_path / "ours")["pooled"])
+
+
+def test_a_pad_in_the_text_is_no_image_row_when_read_back(tmp_path):
+    model, flags = MODELS / "minicpmv2_6", ["--floor", "none", "--taps", "inputs,final_norm"]
+    reference(model, "--image", PHOTO, "--prompt", "a <unk> b", *flags, "--dump", tmp_path / "ref")
+    for program, own in (reference, flags), (probe, flags[2:]):
+        program(model, "--inputs-from", tmp_path / "ref", *own, "--dump", tmp_path / "again")
+        assert row_errors(Dump(tmp_path / "ref")["final_norm"], Dump(tmp_path / "again")["final_norm"]).max() < 1e-4

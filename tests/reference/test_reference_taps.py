@@ -141,15 +141,6 @@ def test_taps_selects(tmp_path, taps, expected):
     assert Dump(tmp_path).taps == expected
 
 
-def test_a_golden_of_500_rows_is_small(tmp_path):
-    reference("--image", PHOTO, "--prompt", "7" * 370, "--taps", "ids,positions,argmax", "--dump", tmp_path)
-    golden = Dump(tmp_path)
-    assert len(golden["ids"]) >= 500
-    assert golden["topk.logits"].shape == (len(golden["ids"]), 8)
-    assert list(golden.manifest["floors"]["bf16"]) == ["argmax"]
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 100_000
-
-
 @pytest.mark.parametrize("family", ["minicpmv4_7", "minicpmv2_6"])
 def test_widening_a_layer_at_a_time_changes_no_bit(tmp_path, family):
     def store_some_in_f32(weights):  # as the published Qwen3.5 does

@@ -7,15 +7,17 @@ from .files import (
     MODELS,
     PHOTO,
     PORTRAIT,
+    PROGRAMS,
     ROOT,
     VIDEO_FAMILIES,
     VISION_FAMILIES,
     download,
     edited_checkpoint,
+    names,
     write_frames,
     write_json,
 )
-from .programs import Result, compare, probe, reference, reference_process
+from .programs import compare, probe, reference, reference_process
 
 __all__ = [
     "DEFAULT_PICTURE",
@@ -23,15 +25,16 @@ __all__ = [
     "MODELS",
     "PHOTO",
     "PORTRAIT",
+    "PROGRAMS",
     "ROOT",
     "VIDEO_FAMILIES",
     "VISION_FAMILIES",
     "Dump",
-    "Result",
     "assert_match",
     "compare",
     "download",
     "edited_checkpoint",
+    "names",
     "probe",
     "reference",
     "reference_process",

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "target" / "release"
 MODELS = ROOT / "fixtures" / "models"
 DEFAULT_PICTURE = ROOT / "fixtures" / "default" / "picture.png"
 PHOTO = ROOT / "fixtures" / "pictures" / "photo.jpg"
@@ -27,6 +28,10 @@ def download(model):
     except (HfHubHTTPError, LocalEntryNotFoundError) as error:
         pytest.skip(f"NOT TESTED: the download of {model} was refused: {error}")
     return model
+
+
+def names(folder):
+    return sorted(file.name for file in folder.iterdir())
 
 
 def write_json(path, value):

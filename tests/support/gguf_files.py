@@ -60,7 +60,7 @@ def write_model(folder, path, kind="F16", *, skip=(), edit=None):
     return _finish(writer, tensors, kind, edit)
 
 
-def write_mmproj(folder, path, kind="F16", *, edit=None):
+def write_mmproj(folder, path, kind="F16"):
     from transformers import AutoConfig, AutoImageProcessor
 
     config = AutoConfig.from_pretrained(folder)
@@ -72,7 +72,7 @@ def write_mmproj(folder, path, kind="F16", *, edit=None):
             tensors[_tower_name(name, config.vision_config)] = values
     if (patches := tensors["v.patch_embd.weight"]).ndim == 5:
         tensors["v.patch_embd.weight"], tensors["v.patch_embd.weight.1"] = patches[:, :, 0], patches[:, :, 1]
-    return _finish(writer, tensors, kind, edit)
+    return _finish(writer, tensors, kind)
 
 
 def _convert(name, values, config, skip):
@@ -192,7 +192,7 @@ def _tower_names():
     return gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 64)
 
 
-def _finish(writer, tensors, kind, edit):
+def _finish(writer, tensors, kind, edit=None):
     if edit:
         edit(tensors)
     for name, values in tensors.items():

@@ -8,14 +8,14 @@ import sys
 from contextlib import chdir
 from pathlib import Path
 
-from .files import ROOT
+from .files import PROGRAMS, ROOT
 from .programs import reference
 
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def run_guide(page, folder, start=""):
-    """Runs the page from the text `start` on, and gives the names that the Python blocks defined.
+    """Runs the page from the text `start` on.
 
     A `sh` command must exit 0, or as its `# exit N` says. The lines of a `text` block must be in what the block before
     it printed, with `...` standing for anything. A `c` block is saved under the name in its first line.
@@ -35,7 +35,6 @@ def run_guide(page, folder, start=""):
                 _assert_printed(code, printed)
             else:
                 raise AssertionError(f"{page} has a {language} block, which nothing would run")
-    return names
 
 
 def _run(command):
@@ -46,7 +45,7 @@ def _run(command):
         return result.stderr + result.stdout
     # The tests already run inside ./dev, which would only set up again before it calls just.
     command = re.sub(r"^\./dev", f"just --justfile {shlex.quote(str(ROOT / 'justfile'))}", command)
-    path = os.pathsep.join([str(ROOT / "target" / "release"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    path = os.pathsep.join([str(PROGRAMS), str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(["bash", "-c", command], capture_output=True, text=True, env=os.environ | {"PATH": path})
     assert done.returncode == expect, f"{command}\n{done.stdout}\n{done.stderr}"
     return done.stderr + done.stdout

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .files import ROOT
+from .files import PROGRAMS, ROOT
 from .programs import _process
 
 PACKAGE = "llama.cpp=9222"
@@ -36,7 +36,7 @@ def build(prefix):
 
 
 def llama_capture(*arguments, expect=0):
-    return _process(ROOT / "target" / "release" / "llama-capture", arguments, expect, {})
+    return _process(PROGRAMS / "llama-capture", arguments, expect, {})
 
 
 def quantize(prefix, source, target, kind):

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import ROOT
+from .files import PROGRAMS
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Result:
 
 def probe(*arguments, expect=0, **options):
     """`options` go to subprocess.run."""
-    return _process(ROOT / "target" / "release" / "probe", arguments, expect, options)
+    return _process(PROGRAMS / "probe", arguments, expect, options)
 
 
 def compare(*arguments, expect=0, **options):
-    return _process(ROOT / "target" / "release" / "compare", arguments, expect, options)
+    return _process(PROGRAMS / "compare", arguments, expect, options)
 
 
 def reference_process(*arguments, expect=0, **options):
