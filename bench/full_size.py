@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -41,6 +42,7 @@ def published_size(family: str) -> Path:
     model = ROOT / "scratch" / family / "model"
     if not model.exists():
         partial = model.with_name("partial")  # so that an interrupted build is not taken for a whole one
+        shutil.rmtree(partial, ignore_errors=True)
         subprocess.run(
             [sys.executable, "-m", "fixtures.make", family, partial, "--size", "published"], cwd=ROOT, check=True
         )

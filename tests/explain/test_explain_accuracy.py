@@ -94,3 +94,11 @@ def test_a_bug_outside_the_catalogue_is_located_and_gets_no_name(scored, model, 
 def test_a_soft_cap_does_not_pass_for_a_wrong_scale_in_heavy_noise(scored):
     _, _, explained = scored("minicpmv4_7", "scores-soft-capped", "q4")
     assert named(explained) == []
+
+
+@pytest.mark.parametrize(("name", "precision"), [("delta-l2-mean", "bf16"), ("mlp-tail-dropped", "q4")])
+def test_explain_keeps_the_one_layer_that_compare_found(tmp_path, name, precision):
+    """With this seed, the first blows up in a late layer, and the second stays within the limit of a replay."""
+    made = make(tmp_path, 4, PROGRAMS / "probe", ["minicpmv4_7"], [precision], lambda it: it.name == name)
+    [result] = score(tmp_path, [case for case in made.cases if case.view == "default"], PROGRAMS)
+    assert {(answer.code, answer.tap) for answer in result.answers.values()} == {(1, result.case.first_tap)}

@@ -135,7 +135,7 @@ impl Diagnosis {
     }
 
     /// The examined steps that can have the same faults as this one.
-    fn alike(&self, lab: &Lab, step: usize) -> Vec<usize> {
+    pub fn alike(&self, lab: &Lab, step: usize) -> Vec<usize> {
         let kind = |step: usize| {
             let part = if let Site::Layer(_, part) = lab.steps[step].to.site { Some(part) } else { None };
             let possible = faults::all().filter(|fault| !matches!(fault.edit, faults::Edit::Deepstack(_)));

@@ -14,10 +14,21 @@ const PRIOR_ODDS: f64 = 3.0;
 /// A value is refitted on as many of its clearest steps as cost this many operations together.
 const REFIT_COST: f64 = 4e9;
 
+/// A step doesn't have a fault that makes its squared error this many times as large.
+const SPOILT: f64 = 100.0;
+
 pub struct Finding {
     pub injection: Injection,
     /// The steps that have it, in order.
     pub steps: Vec<usize>,
+}
+
+/// What one step says about a fault in its `layers`.
+struct Tested {
+    step: usize,
+    layers: BTreeSet<usize>,
+    contrast: Contrast,
+    odds: f64,
 }
 
 /// `among` are the steps to look at, `proved_in` those that showed the fault, and `others` the other faults.
@@ -53,22 +64,26 @@ fn locate(
     let test = |&step: &usize| {
         let layers = layers_in(step)?;
         let here = Injection { layers: injection.layers.as_ref().map(|_| layers.clone()), ..injection.clone() };
-        let contrast = lab.quick_contrast(step, &others.with(here), others);
-        (!contrast.is_blank()).then_some((step, layers, contrast))
+        let with = others.with(here);
+        let contrast = lab.quick_contrast(step, &with, others);
+        // A fault that blows up is all noise to the contrast, which then can't rule it out of a healthy step.
+        let is_ruled_out = lab.energy(&[step], &with) > SPOILT * lab.energy(&[step], others);
+        let odds = if is_ruled_out { f64::NEG_INFINITY } else { contrast.odds() };
+        (!contrast.is_blank()).then_some(Tested { step, layers, contrast, odds })
     };
-    let tested: Vec<(usize, BTreeSet<usize>, Contrast)> = among.iter().filter_map(test).collect();
-    let chosen = choose(&tested.iter().map(|(.., contrast)| contrast.odds()).collect::<Vec<_>>());
+    let tested: Vec<Tested> = among.iter().filter_map(test).collect();
+    let chosen = choose(&tested.iter().map(|test| test.odds).collect::<Vec<_>>());
     let mut present: Vec<_> = tested.iter().zip(chosen).filter(|(_, is_in)| *is_in).map(|(test, _)| test).collect();
     if present.is_empty() {
         return (Finding { injection, steps: proved_in.to_vec() }, proved_in.to_vec());
     }
 
-    let layers = injection.layers.as_ref().map(|_| present.iter().flat_map(|(_, layers, _)| layers).copied().collect());
+    let layers = injection.layers.as_ref().map(|_| present.iter().flat_map(|test| &test.layers).copied().collect());
     let finding =
-        Finding { injection: Injection { layers, ..injection }, steps: present.iter().map(|test| test.0).collect() };
-    present.sort_by(|a, b| b.2.clearance().total_cmp(&a.2.clearance()));
-    let affordable = (REFIT_COST / lab.cost(&[present[0].0])).clamp(1.0, 4.0) as usize;
-    (finding, present.iter().take(affordable).map(|test| test.0).collect())
+        Finding { injection: Injection { layers, ..injection }, steps: present.iter().map(|test| test.step).collect() };
+    present.sort_by(|a, b| b.contrast.clearance().total_cmp(&a.contrast.clearance()));
+    let affordable = (REFIT_COST / lab.cost(&[present[0].step])).clamp(1.0, 4.0) as usize;
+    (finding, present.iter().take(affordable).map(|test| test.step).collect())
 }
 
 /// Given each step's odds, the likeliest of: all steps, one unbroken run of them, or just the clear ones.

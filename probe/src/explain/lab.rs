@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use layerbisect_dump::{Precision, Site};
 use tch::Tensor;
 
-use super::evidence::{Choices, Contrast, Evidence, Remainder, Replay, Rows};
+use super::evidence::{Choices, Contrast, Evidence, Remainder, Replay, Rows, quantile};
 use super::replay::Replayer;
 use super::step::Step;
 use crate::faults::{self, Fault, Faults};
@@ -173,6 +173,16 @@ impl<'a> Lab<'a> {
     /// Above 1, the step's own error is more than rounding explains.
     pub fn excess(&self, step: usize, faults: &Faults) -> f64 {
         self.quick_remainder(step, faults).map_or(0.0, |left| left.excess)
+    }
+
+    /// How many times noisier these steps are than the rest of their `peers`, if there are enough of those.
+    pub fn rise(&self, steps: &[usize], peers: &[usize], faults: &Faults) -> Option<f64> {
+        let others = Vec::from_iter(peers.iter().copied().filter(|step| !steps.contains(step)));
+        let level = |steps: &[usize]| {
+            let left = steps.iter().filter_map(|&step| self.quick_remainder(step, faults));
+            quantile(&left.map(|left| left.level as f32).collect::<Vec<_>>(), 0.5)
+        };
+        (others.len() >= 2).then(|| level(steps) / level(&others))
     }
 
     /// The squared error that is left in these steps; infinite if the faults make a replay impossible.

@@ -1,6 +1,5 @@
 //! One step can pass the proof by luck, so a fault that leaves much of the error is tested again on all that it spread to.
 
-use super::evidence::quantile;
 use super::extent::Finding;
 use super::lab::Lab;
 use super::search::NEARLY_ALL;
@@ -22,11 +21,5 @@ pub fn is_mimic(lab: &Lab, finding: &Finding, all: &Faults, peers: &[usize]) -> 
 /// The other layers show how much of the allowed noise this port really has. A fault whose steps stay well above
 /// that, by more than it took away, is only the part of an unknown bug that happens to look like it.
 fn is_sliver(lab: &Lab, steps: &[usize], all: &Faults, peers: &[usize], left: f64) -> bool {
-    let others = Vec::from_iter(peers.iter().copied().filter(|step| !steps.contains(step)));
-    let level = |steps: &[usize]| {
-        let left = steps.iter().filter_map(|&step| lab.quick_remainder(step, all));
-        quantile(&left.map(|left| left.level as f32).collect::<Vec<_>>(), 0.5)
-    };
-    let rise = level(steps) / level(&others);
-    others.len() >= 2 && rise > CLEAR_RISE && left * (1.0 - rise.powi(-2)) > 1.0 - left
+    lab.rise(steps, peers, all).is_some_and(|rise| rise > CLEAR_RISE && left * (1.0 - rise.powi(-2)) > 1.0 - left)
 }

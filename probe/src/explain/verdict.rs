@@ -117,12 +117,16 @@ impl Conclusion<'_> {
         if own.excess > 1.0 || first_non_finite(lab, step).is_some() { Some(own.rows) } else { signature() }
     }
 
-    /// Whether every failing tap was replayed in a short step of its own, and found to add only rounding.
+    /// Whether every failing tap was replayed in a short step of its own, and found to add only rounding: within the
+    /// limit, and no more than the port's other layers add.
     fn clears(&self, report: &Report) -> bool {
         let (lab, examined) = (self.lab, &self.diagnosis.examined);
         let is_cleared = |tap: Tap| {
-            let step = examined.iter().map(|&step| &lab.steps[step]).find(|step| step.to == tap);
-            step.is_some_and(|step| step.text_layers(lab.model()).len() <= 1 && step.from.is_some())
+            examined.iter().copied().find(|&step| lab.steps[step].to == tap).is_some_and(|step| {
+                let rise = lab.rise(&[step], &self.diagnosis.alike(lab, step), &Faults::default());
+                let is_short = lab.steps[step].text_layers(lab.model()).len() <= 1 && lab.steps[step].from.is_some();
+                is_short && rise.is_none_or(|rise| rise < OVERRULING)
+            })
         };
         lab.precision == report.precision
             && report
