@@ -99,7 +99,7 @@ impl Target {
     }
 }
 
-pub fn check(stored: &Tensor, target: &Target, steps: &[Change], head_size: Option<i64>) -> Outcome {
+pub fn check(stored: &Tensor, target: &Target, changes: &[Change], head_size: Option<i64>) -> Outcome {
     let (found, wanted) = (axes(&stored.size()), axes(&target.shape));
     let stored = match (&found[..], &wanted[..]) {
         _ if found == wanted => stored.reshape(&target.shape),
@@ -108,7 +108,7 @@ pub fn check(stored: &Tensor, target: &Target, steps: &[Change], head_size: Opti
             stored.reshape([rows, width]).narrow(0, 0, fewer).reshape(&target.shape)
         }
         (&[rows, columns], _) if wanted == [columns, rows] => {
-            let values = undone(&stored.reshape([rows, columns]).tr().reshape(&target.shape), steps);
+            let values = undone(&stored.reshape([rows, columns]).tr().reshape(&target.shape), changes);
             let values = target.fits(&values).then(|| values.contiguous());
             return Outcome { values, problem: Some("is transposed".into()) };
         }
@@ -120,11 +120,11 @@ pub fn check(stored: &Tensor, target: &Target, steps: &[Change], head_size: Opti
             ));
         }
     };
-    let values = undone(&stored, steps);
+    let values = undone(&stored, changes);
     if target.fits(&values) {
         return Outcome { values: Some(values.contiguous()), problem: None };
     }
-    match mend(&stored, &values, target, steps, head_size) {
+    match mend(&stored, &values, target, changes, head_size) {
         Some((values, problem)) => Outcome { values: Some(values.contiguous()), problem: Some(problem.into()) },
         None => Outcome::unusable(target.describe(&values)),
     }
@@ -135,25 +135,25 @@ fn mend(
     stored: &Tensor,
     values: &Tensor,
     target: &Target,
-    steps: &[Change],
+    changes: &[Change],
     head_size: Option<i64>,
 ) -> Option<(Tensor, &'static str)> {
     const INTERLEAVED: &str =
         "is permuted: each head's halves are interleaved, as for a rope that rotates neighbouring pairs";
     let tried = |values: Tensor, problem| target.fits(&values).then_some((values, problem));
-    let without = |skipped: &Change| Vec::from_iter(steps.iter().copied().filter(|step| step != skipped));
-    (steps.iter().find_map(|skipped| tried(undone(stored, &without(skipped)), skipped.if_skipped())))
+    let without = |skipped: &Change| Vec::from_iter(changes.iter().copied().filter(|change| change != skipped));
+    (changes.iter().find_map(|skipped| tried(undone(stored, &without(skipped)), skipped.if_skipped())))
         .or_else(|| tried(Change::Interleave(head_size?).undo(values), INTERLEAVED))
         .or_else(|| tried(values - 1.0, "is shifted by 1: every value is 1 too high"))
         .or_else(|| tried(values + 1.0, "is shifted by 1: every value is 1 too low"))
         .or_else(|| {
             let (rows, columns) = stored.size2().ok()?;
-            tried(undone(&stored.reshape([columns, rows]).tr(), steps), "is transposed")
+            tried(undone(&stored.reshape([columns, rows]).tr(), changes), "is transposed")
         })
 }
 
-fn undone(values: &Tensor, steps: &[Change]) -> Tensor {
-    steps.iter().fold(values.shallow_clone(), |values, step| step.undo(&values))
+fn undone(values: &Tensor, changes: &[Change]) -> Tensor {
+    changes.iter().fold(values.shallow_clone(), |values, change| change.undo(&values))
 }
 
 /// Each row's root-mean-square error, from the step of a grid that just spans each block.

@@ -75,7 +75,7 @@ impl Conversion {
     }
 
     /// In the order in which they are undone.
-    pub fn steps(&self, name: &str) -> Vec<Change> {
+    pub fn changes(&self, name: &str) -> Vec<Change> {
         match self.architecture.as_str() {
             "llama" | "minicpm" => Vec::from_iter(self.rotated_head_size(name).map(Change::Interleave)),
             "qwen35" if name.ends_with("A_log") => vec![self.tiling(name), Change::NegativeExp],

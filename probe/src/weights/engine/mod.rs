@@ -83,7 +83,7 @@ fn untie_head(tensors: &mut BTreeMap<String, Stored>, pack: &mut Pack) -> Option
 fn examine(pack: &mut Pack, conversion: &Conversion, name: &str, original: &Tensor) -> Result<(String, Outcome)> {
     let checked = |entry: Entry| -> Result<_> {
         let target = Target::new(original, entry.kind.as_deref());
-        let outcome = check(&entry.read()?, &target, &conversion.steps(name), conversion.rotated_head_size(name));
+        let outcome = check(&entry.read()?, &target, &conversion.changes(name), conversion.rotated_head_size(name));
         Ok((entry.name, outcome))
     };
     if let Some(entry) = pack.take(name, &original.size()) {

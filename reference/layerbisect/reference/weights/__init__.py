@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..errors import InputError, notice, write
 from ..model import Model
 from .check import Outcome, Target, check
-from .conversion import rotated_head_size, steps_of
+from .conversion import changes_of, rotated_head_size
 from .findings import Findings
 from .pack import Entry, Pack
 
@@ -50,8 +50,8 @@ def _weights(model: Model, pack: Pack) -> dict[str, Tensor]:
 
 def _examine(pack: Pack, name: str, weight: Tensor, config: Any) -> tuple[Entry | None, Outcome]:
     def checked(entry: Entry) -> Outcome:
-        steps, head_size = steps_of(name, pack.architecture, config), rotated_head_size(name, config)
-        return check(entry.read(), Target(weight.data.cpu(), entry.kind), steps, head_size)
+        changes, head_size = changes_of(name, pack.architecture, config), rotated_head_size(name, config)
+        return check(entry.read(), Target(weight.data.cpu(), entry.kind), changes, head_size)
 
     if entry := pack.take(name, tuple(weight.shape)):
         return entry, checked(entry)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .conversion import Step, to_halves
+from .conversion import Change, to_halves
 
 # Quantisers that weigh values by importance, and scales that are quantised too, miss plain rounding's error by this.
 _ROOM = 2.0
@@ -70,39 +70,39 @@ class Target:
         return bool((is_near & is_clear).all()) and len(nearest.indices.unique()) == len(worst) > 1
 
 
-def check(stored: Tensor, target: Target, steps: list[Step], head_size: int | None) -> Outcome:
+def check(stored: Tensor, target: Target, changes: list[Change], head_size: int | None) -> Outcome:
     wanted, found = _axes(target.shape), _axes(stored.shape)
     if len(wanted) == len(found) == 2 and found[1] == wanted[1] and found[0] > wanted[0] > found[0] * 0.9:
         stored, found = stored[: wanted[0]], wanted  # a padded vocabulary
     if found != wanted and (len(wanted) != 2 or found != wanted[::-1]):
         return Outcome(None, f"has shape {list(stored.shape)}, where the checkpoint has {list(target.shape)}")
     if found != wanted:
-        values = _undone(stored.reshape(found).T.reshape(target.shape), steps)
+        values = _undone(stored.reshape(found).T.reshape(target.shape), changes)
         return Outcome(values if target.fits(values) else None, "is transposed")
     stored = stored.reshape(target.shape)
-    for values, problem in _readings(stored, steps, head_size):
+    for values, problem in _readings(stored, changes, head_size):
         if target.fits(values):
             return Outcome(values.contiguous(), problem)
-    return Outcome(None, target.describe(_undone(stored, steps)))
+    return Outcome(None, target.describe(_undone(stored, changes)))
 
 
-def _readings(stored: Tensor, steps: list[Step], head_size: int | None) -> Iterator[tuple[Tensor, str | None]]:
+def _readings(stored: Tensor, changes: list[Change], head_size: int | None) -> Iterator[tuple[Tensor, str | None]]:
     """The right way to read a tensor, then the ways that undo a usual mistake."""
-    yield (values := _undone(stored, steps)), None
-    for skipped in steps:
-        yield _undone(stored, [step for step in steps if step is not skipped]), skipped.if_skipped
+    yield (values := _undone(stored, changes)), None
+    for skipped in changes:
+        yield _undone(stored, [change for change in changes if change is not skipped]), skipped.if_skipped
     if head_size:
         problem = "is permuted: each head's halves are interleaved, as for a rope that rotates neighbouring pairs"
         yield to_halves(values, head_size), problem
     yield values - 1, "is shifted by 1: every value is 1 too high"
     yield values + 1, "is shifted by 1: every value is 1 too low"
     if stored.ndim == 2:
-        yield _undone(stored.reshape(stored.shape[::-1]).T, steps), "is transposed"
+        yield _undone(stored.reshape(stored.shape[::-1]).T, changes), "is transposed"
 
 
-def _undone(values: Tensor, steps: list[Step]) -> Tensor:
-    for step in steps:
-        values = step.undo(values)
+def _undone(values: Tensor, changes: list[Change]) -> Tensor:
+    for change in changes:
+        values = change.undo(values)
     return values
 
 

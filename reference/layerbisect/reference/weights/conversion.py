@@ -15,28 +15,28 @@ _NORMS_FROM_ZERO = ("gemma", "qwen35")
 
 
 @dataclass(frozen=True)
-class Step:
+class Change:
     undo: Callable[[Tensor], Tensor]
     if_skipped: str
 
 
-def steps_of(name: str, architecture: str, config: Any) -> list[Step]:
+def changes_of(name: str, architecture: str, config: Any) -> list[Change]:
     """In the order in which they are undone."""
-    steps = []
+    changes = []
     if architecture in _PAIRED_ROPE and (size := rotated_head_size(name, config)):
         problem = (
             "is permuted: its rows are in the checkpoint's order, but llama.cpp wants each head's halves interleaved"
         )
-        steps.append(Step(partial(to_halves, size=size), problem))
+        changes.append(Change(partial(to_halves, size=size), problem))
     if architecture.startswith("qwen35") and "linear_attn" in name:
         if not name.endswith("norm.weight"):
             problem = "is permuted: its value heads are in the checkpoint's order, but llama.cpp wants them tiled"
-            steps.append(Step(partial(_group_value_heads, name=name, config=config), problem))
+            changes.append(Change(partial(_group_value_heads, name=name, config=config), problem))
         if name.endswith("A_log"):
-            steps.append(Step(lambda values: (-values).log(), "holds A_log, but llama.cpp wants -exp(A_log)"))
+            changes.append(Change(lambda values: (-values).log(), "holds A_log, but llama.cpp wants -exp(A_log)"))
     elif architecture.startswith(_NORMS_FROM_ZERO) and is_text(name) and name.endswith("norm.weight"):
-        steps.append(Step(lambda values: values - 1, "is shifted by 1: it lacks the 1 that llama.cpp wants added"))
-    return steps
+        changes.append(Change(lambda values: values - 1, "is shifted by 1: it lacks the 1 that llama.cpp wants added"))
+    return changes
 
 
 def rotated_head_size(name: str, config: Any) -> int | None:
