@@ -2,7 +2,10 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from layerbisect.reference.devices import settle_vector_math  # noqa: E402
 from support import download  # noqa: E402
+
+settle_vector_math()  # for the oracles that run in this process
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
-//! Makes sure that a device is there before any weight goes to it.
+//! Makes sure that a device is there and ready before any weight goes to it.
 
 use anyhow::{Result, ensure};
-use tch::{Cuda, Device};
+use tch::{Cuda, Device, Tensor};
 
 pub fn name(device: Device) -> String {
     match device {
@@ -21,4 +21,10 @@ pub fn check(device: Device) -> Result<()> {
     };
     ensure!(present, "--device {}: libtorch finds {found} here; use --device cpu", name(device));
     Ok(())
+}
+
+/// MKL learns the CPU at its first `sin`, `exp` or the like. A second thread that calls meanwhile may get a kernel that
+/// is right to 11 bits, so one thread makes that call alone.
+pub fn settle_vector_math() {
+    _ = Tensor::from(1_f32).exp();
 }

@@ -109,6 +109,7 @@ impl ModelArgs {
     /// Where the flags are silent, it is the model that made the dump with this manifest.
     pub fn load(&self, like: Option<&Manifest>) -> Result<Model> {
         crate::device::check(self.device)?;
+        crate::device::settle_vector_math();
         let default_name = like.and_then(|manifest| manifest.model.as_deref());
         let default_downsample = like.and_then(|manifest| manifest.request.downsample.as_deref());
         let default_weights = like.and_then(|manifest| manifest.weights.as_ref()).filter(|_| self.weights.is_empty());

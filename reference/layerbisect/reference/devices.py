@@ -1,4 +1,4 @@
-"""Checks `--device`."""
+"""Checks `--device`, and readies it for exact arithmetic."""
 
 import torch
 
@@ -19,3 +19,11 @@ def device_map(device: str) -> str | None:
     torch.backends.fp32_precision = "ieee"  # type: ignore[attr-defined]
     torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
     return device
+
+
+def settle_vector_math() -> None:
+    """MKL learns the CPU at its first `sin`, `exp` or the like, which one thread must therefore call alone.
+
+    A second thread that calls meanwhile may get a kernel that is right to 11 bits.
+    """
+    torch.ones(1).exp()

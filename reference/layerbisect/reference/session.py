@@ -15,7 +15,7 @@ from .._taps import all_taps
 from .._version import __version__
 from . import builtin, forward
 from .checkpoint import Checkpoint
-from .devices import device_map
+from .devices import device_map, settle_vector_math
 from .errors import InputError, blame, notice
 from .families import open_family
 from .floors import measure_floors
@@ -36,6 +36,7 @@ class Session:
             transformers.logging.set_verbosity_error()
         self.checkpoint, self.options = checkpoint, options
         self.device_map = device_map(options.device)
+        settle_vector_math()
         self.family = open_family(checkpoint, options.trust_remote_code)
 
     @cached_property
