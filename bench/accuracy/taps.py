@@ -51,7 +51,22 @@ def wrong_taps(reference: Path, ours: Path) -> list[str]:
     """The taps of an f32 run that differ from the reference's, in the order that data flows."""
     shapes = json.loads((reference / "manifest.json").read_text())["shapes"]
     files = sorted(ours.iterdir(), key=lambda file: _place(file.stem))
-    return [file.stem for file in files if _differs(read(reference / file.name), read(file), shapes[file.stem][-1])]
+    steps = _steps_fed_alike(reference, ours)
+
+    def is_wrong(file: Path) -> bool:
+        sides, shape = [read(reference / file.name), read(file)], shapes[file.stem]
+        if file.stem.startswith("decode."):
+            axis = -1 if file.stem == "decode.positions" else 0
+            sides = [side.reshape(shape).take(range(steps), axis) for side in sides]
+        return _differs(sides[0], sides[1], shape[-1])
+
+    return [file.stem for file in files if is_wrong(file)]
+
+
+def _steps_fed_alike(reference: Path, ours: Path) -> int:
+    """A port that chooses its own tokens goes another way after a wrong choice, which is an effect and no cause."""
+    expected, found = (read(folder / "decode.ids.i32") for folder in (reference, ours))
+    return int((expected == found).cumprod().sum())
 
 
 def _place(tap: str) -> tuple[bool, int, int, str]:
