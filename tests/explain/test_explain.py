@@ -140,10 +140,28 @@ def test_two_faults_that_both_give_nan_are_told_apart(ref, tmp_path, fault, dtyp
     assert [cause["id"] for cause in report["causes"]] == [fault.split("=")[0]]
 
 
-def test_a_later_layer_that_is_all_nan_gets_no_name(ref, tmp_path):
-    report = explain(ref, bare_port(tmp_path / "ours", "--fault", "f16-overflow=65000@1"))
-    assert (report["tap"], report["causes"]) == ("layer.1.out", [])
+def test_a_row_that_blows_up_spares_the_rows_before_it(tmp_path):
+    probe("--fault", "delta-l2-mean", "--dump", tmp_path)
+    is_finite = np.isfinite(Dump(tmp_path)["layer.0.out"]).all(axis=1)
+    assert is_finite[0] and not is_finite[is_finite.argmin() :].any()
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_layer_that_is_all_nan_gets_no_name(ref, tmp_path, layer):
+    report = explain(ref, bare_port(tmp_path / "ours", "--fault", f"f16-overflow=65000@{layer}"))
+    assert (report["tap"], report["causes"]) == (f"layer.{layer}.out", [])
     assert "f16-overflow and delta-l2-mean fit equally well" in report["next"]
+
+
+def test_a_faint_fitted_value_is_a_likeness_until_the_noise_is_finer(ref, tmp_path):
+    def at(dtype):
+        port = bare_port(tmp_path / dtype, "--fault", "attn-scale=0.85", "--dtype", dtype)
+        return explain(ref, port, "--precision", dtype)
+
+    coarse, fine = at("q4"), at("bf16")
+    assert (coarse["tap"], coarse["causes"]) == ("layer.3.out", [])
+    assert "resembles `--fault attn-scale=0.8" in coarse["next"]
+    assert (fine["cause"]["id"], fine["cause"]["value"]) == ("attn-scale", 0.85)
 
 
 @pytest.mark.parametrize("layers", ["@all", "@8", ""])

@@ -96,9 +96,34 @@ def test_a_soft_cap_does_not_pass_for_a_wrong_scale_in_heavy_noise(scored):
     assert named(explained) == []
 
 
+def scored_alone(folder, seed, model, name, precision, view="default"):
+    made = make(folder, seed, PROGRAMS / "probe", [model], [precision], lambda it: it.name == name)
+    [result] = score(folder, [case for case in made.cases if case.view == view], PROGRAMS)
+    return result
+
+
+def test_a_faint_soft_cap_is_located_and_only_likened_to_a_scale(tmp_path):
+    """With this seed, a scale of 0.8 fits every row within the noise."""
+    result = scored_alone(tmp_path, 5, "minicpmv4_7", "scores-soft-capped", "q4")
+    explained = result.answers["explain"]
+    assert (explained.code, explained.tap, named(explained)) == (1, result.case.first_tap, [])
+
+
+def test_an_overflow_that_has_spread_to_every_row_gets_no_other_name(tmp_path):
+    """With this seed it is in layer 0, where `delta-l2-mean` would start too, and layer 2 is the first one dumped."""
+    result = scored_alone(tmp_path, 5, "minicpmv4_7", "f16-overflow", "f32", "some-layers")
+    explained = result.answers["explain"]
+    assert (explained.code, explained.tap, named(explained)) == (1, "layer.2.out", [])
+
+
+def test_other_tokens_in_decode_are_an_effect_of_wrong_positions(tmp_path):
+    """With this seed, the wrong position of the first step changes the token that the second is fed."""
+    result = scored_alone(tmp_path, 5, "qwen3_vl", "decode-delta-lost.probe", "f32")
+    assert {result.case.first_tap, *(answer.tap for answer in result.answers.values())} == {"decode.positions"}
+
+
 @pytest.mark.parametrize(("name", "precision"), [("delta-l2-mean", "bf16"), ("mlp-tail-dropped", "q4")])
 def test_explain_keeps_the_one_layer_that_compare_found(tmp_path, name, precision):
     """With this seed, the first blows up in a late layer, and the second stays within the limit of a replay."""
-    made = make(tmp_path, 4, PROGRAMS / "probe", ["minicpmv4_7"], [precision], lambda it: it.name == name)
-    [result] = score(tmp_path, [case for case in made.cases if case.view == "default"], PROGRAMS)
+    result = scored_alone(tmp_path, 4, "minicpmv4_7", name, precision)
     assert {(answer.code, answer.tap) for answer in result.answers.values()} == {(1, result.case.first_tap)}

@@ -7,7 +7,7 @@ use layerbisect_dump::Site;
 
 use super::extent::{Finding, spread};
 use super::lab::Lab;
-use super::mimic::is_mimic;
+use super::mimic::{is_mimic, is_too_faint};
 use super::non_finite::{self, OVERFLOW, first_non_finite};
 use super::search::{Outcome, Search};
 use crate::faults::{self, Faults};
@@ -26,6 +26,8 @@ pub struct Diagnosis {
     pub findings: Vec<Finding>,
     /// Faults that fit some steps equally well, and those steps.
     pub tie: Option<(Vec<&'static str>, Vec<usize>)>,
+    /// A fault whose signature is surely there, but too faintly to tell it from a look-alike.
+    pub likeness: Option<Finding>,
     /// The steps that were replayed, in order.
     pub examined: Vec<usize>,
 }
@@ -49,6 +51,7 @@ impl Diagnosis {
             diagnosis.screen(lab, has_bug, progress);
         }
         diagnosis.findings.sort_by_key(|finding| finding.steps[0]);
+        diagnosis.set_faint_finding_aside(lab);
         diagnosis
     }
 
@@ -74,6 +77,19 @@ impl Diagnosis {
             self.excess(lab, step) < 2.0 && energy(&self.faults()) < 0.02 * energy(&Faults::default())
         };
         self.examined.iter().copied().filter(move |&step| self.excess(lab, step) > 1.0 && !is_mostly_explained(step))
+    }
+
+    /// This comes last: until then the fault is taken out like any other, or the search would find it over and over.
+    fn set_faint_finding_aside(&mut self, lab: &Lab) {
+        let all = self.faults();
+        let faint: Vec<Finding> = self.findings.extract_if(.., |finding| is_too_faint(lab, finding, &all)).collect();
+        self.likeness = faint.into_iter().next();
+    }
+
+    /// The first step that is wrong by a fault's signature, whether or not that fault is named.
+    pub fn first_marked(&self) -> Option<usize> {
+        let tied = self.tie.as_ref().map(|(_, steps)| steps[0]);
+        self.findings.iter().chain(&self.likeness).map(|finding| finding.steps[0]).chain(tied).min()
     }
 
     fn explain_non_finite(&mut self, lab: &Lab) {

@@ -123,7 +123,7 @@ fn diagnose_prompt_then_decode(lab: &Lab, report: &Report) -> Diagnosis {
         Diagnosis::make(lab, &suspects, has_bug, &progress::bar("replay", suspects.len()))
     };
     let prompt = examine(false);
-    if !prompt.findings.is_empty() || prompt.tie.is_some() || prompt.first_unexplained(lab).is_some() {
+    if prompt.first_marked().is_some() || prompt.first_unexplained(lab).is_some() {
         return prompt;
     }
     let decode = examine(true);

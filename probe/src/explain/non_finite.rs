@@ -1,7 +1,5 @@
 //! NaN or Inf in a step is an overflow, unless some other fault makes the replay blow up too.
 
-use std::collections::BTreeSet;
-
 use tch::Tensor;
 
 use super::fit::Fitter;
@@ -23,21 +21,12 @@ pub fn cause(lab: &Lab, step: usize, known: &Faults) -> Outcome {
     let (fitter, healthy_loss) = (Fitter::new(lab, &panel, known), lab.loss(&panel, known));
     let fixed = faults::all().filter(|fault| matches!(fault.values, Values::None));
     let guesses = fixed.flat_map(|fault| fitter.first_guesses(fault));
-    // Blowing up is not enough: a fault must fit the port's finite rows better, or put NaN just where the port has it.
+    // Blowing up is not enough: only the port's finite rows tell a fault from an overflow.
     match fitter.best_of(guesses.filter(|guess| blows_up(&known.with(guess.clone())))) {
-        Some(rival) if rival.loss < healthy_loss || has_same_nan(lab, step, known, &rival.injection) => {
-            Outcome::Proved(vec![rival.injection])
-        }
+        Some(rival) if rival.loss < healthy_loss => Outcome::Proved(vec![rival.injection]),
         Some(rival) if rival.loss == healthy_loss => Outcome::Tied(vec![OVERFLOW, rival.injection.fault.id]),
         _ => Outcome::Proved(Vec::from_iter(overflow(lab, step))),
     }
-}
-
-/// All NaN says little, so the fault must also start where a mistake in shared code would.
-fn has_same_nan(lab: &Lab, step: usize, known: &Faults, rival: &Injection) -> bool {
-    let starts_here = rival.layers.as_ref().and_then(BTreeSet::first) == rival.fault.layers_in(lab.model()).first();
-    let sides = lab.exact(step, &known.with(rival.clone())).zip(lab.ours(step));
-    starts_here && sides.is_some_and(|(replay, (ours, _))| replay.isnan().equal(&ours.isnan()))
 }
 
 fn overflow(lab: &Lab, step: usize) -> Option<Injection> {

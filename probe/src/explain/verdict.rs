@@ -32,9 +32,7 @@ impl Conclusion<'_> {
         let had_failed = report.verdict == Verdict::Diverged;
         let is_beyond_doubt = |&step: &usize| had_failed || diagnosis.excess(lab, step) > OVERRULING;
         let unexplained = diagnosis.first_unexplained(lab).filter(is_beyond_doubt);
-        let tied = diagnosis.tie.as_ref().map(|(_, steps)| steps[0]);
-        let first_wrong =
-            diagnosis.findings.iter().map(|finding| finding.steps[0]).chain(unexplained).chain(tied).min();
+        let first_wrong = diagnosis.first_marked().into_iter().chain(unexplained).min();
 
         let causes = self.causes();
         if lab.precision > report.precision {
@@ -152,6 +150,9 @@ impl Conclusion<'_> {
             }
             None => Vec::new(),
         };
+        if let Some(likeness) = self.diagnosis.likeness.as_ref().filter(|_| rivals.len() < 2) {
+            return wording::likeness(self.lab, likeness, !causes.is_empty());
+        }
         match report.verdict {
             _ if rivals.len() > 1 => format!(
                 "{} fit equally well, so none is named. Try a longer prompt or a finer precision, or dump {finer}.",

@@ -89,6 +89,18 @@ fn cause(injection: &Injection, model: &Model, explained: f64, mut evidence: Str
     Cause { id: fault.id.into(), value, layers: numbered, explained, what, evidence, fix: fault.fix.into() }
 }
 
+/// What to do about a fault that is too faint to be named.
+pub fn likeness(lab: &Lab, finding: &Finding, has_causes: bool) -> String {
+    format!(
+        "{}The error at {} resembles `--fault {}`, but beside {} rounding a look-alike would fit as well, so it is not \
+         named. Try a longer prompt, a finer precision, or --weights for a quantised port.",
+        if has_causes { "Make that change, dump again and compare. " } else { "" },
+        lab.steps[finding.steps[0]].to,
+        shortest_flag(&finding.injection, lab.model()),
+        lab.precision
+    )
+}
+
 /// Without its layers, if it acts in the same ones then.
 fn shortest_flag(injection: &Injection, model: &Model) -> Injection {
     let everywhere = injection.fault.layers_in(model).into_iter().chain(injection.final_norm(model)).collect();

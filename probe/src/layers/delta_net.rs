@@ -130,7 +130,10 @@ fn delta_rule([q, k, v, beta, log_decay]: [&Tensor; 5], state: &mut Tensor) -> T
     let surprises = (v - (k * &decay).matmul(state)) * beta;
     let corrections = interactions.linalg_solve_triangular(&surprises, false, true, true);
 
-    let out = (q * &decay).matmul(state) + (q.matmul(&keys) * &between).matmul(&corrections);
+    // Zero times NaN is NaN, so a row that blows up is kept out of the product, or it would spoil the rows before it.
+    let nan_from_there_on = (sum_last(&corrections, true) * 0.0).cumsum(1, None);
+    let within = (q.matmul(&keys) * &between).tril_(0).matmul(&corrections.nan_to_num(0.0, 0.0, 0.0));
+    let out = (q * &decay).matmul(state) + within + nan_from_there_on;
     let until_end = between.narrow(1, -1, 1);
     *state = &*state * decay.narrow(1, -1, 1) + (keys * until_end).matmul(&corrections);
     out

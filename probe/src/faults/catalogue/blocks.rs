@@ -35,7 +35,7 @@ pub const FAULTS: &[Fault] = &[
         values: Values::Scale(Scale {
             meaning: "the epsilon",
             healthy: |model| Some(model.text.layers[0].mlp_norm.spec.eps),
-            usual: &[1e-2, 1e-3, 1e-5, 1e-6],
+            usual: &[1e-2, 1e-3, 1e-4, 1e-5, 1e-6],
             range: [1e-9, 1.0],
         }),
         forms: &["all", "residual"],
