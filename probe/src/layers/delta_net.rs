@@ -105,14 +105,16 @@ impl DeltaNet {
 
     fn recur(&self, qkv: &Qkv, beta: &Tensor, log_decay: &Tensor, state: &mut Option<Tensor>) -> Tensor {
         let DeltaSpec { value_heads, key_dim, value_dim, .. } = self.spec;
-        let per_value_head = |side: &Tensor| side.repeat_interleave_self_int(value_heads / side.size()[1], 1, None);
+        // This copies only where there are fewer key heads.
+        let per_value_head =
+            |side: &Tensor| side.unsqueeze(2).expand([-1, -1, value_heads / side.size()[1], -1], false).flatten(1, 2);
         let sides =
             [&per_value_head(&qkv.q), &per_value_head(&qkv.k), &qkv.v, &beta.unsqueeze(2), &log_decay.unsqueeze(2)]
                 .map(|side| side.transpose(0, 1).split(BLOCK_ROWS, 1));
         let state = state
             .get_or_insert_with(|| beta.new_zeros([value_heads, key_dim, value_dim], (beta.kind(), beta.device())));
         let blocks = (0..sides[0].len()).map(|block| delta_rule(sides.each_ref().map(|side| &side[block]), state));
-        Tensor::cat(&blocks.collect::<Vec<_>>(), 1).transpose(0, 1).contiguous()
+        Tensor::cat(&blocks.map(|block| block.transpose(0, 1)).collect::<Vec<_>>(), 0)
     }
 }
 
@@ -126,15 +128,16 @@ fn delta_rule([q, k, v, beta, log_decay]: [&Tensor; 5], state: &mut Tensor) -> T
     let between = (&since_start - since_start.transpose(1, 2)).tril(0).exp().tril(0);
     let (decay, keys) = (since_start.exp(), k.transpose(1, 2));
 
-    let interactions = (k * beta).matmul(&keys) * &between;
-    let surprises = (v - (k * &decay).matmul(state)) * beta;
+    let interactions = k.matmul(&keys).g_mul_(&(&between * beta));
+    let surprises = (v - k.matmul(state).g_mul_(&decay)).g_mul_(beta);
     let corrections = interactions.linalg_solve_triangular(&surprises, false, true, true);
 
     // Zero times NaN is NaN, so a row that blows up is kept out of the product, or it would spoil the rows before it.
     let nan_from_there_on = (sum_last(&corrections, true) * 0.0).cumsum(1, None);
-    let within = (q.matmul(&keys) * &between).tril_(0).matmul(&corrections.nan_to_num(0.0, 0.0, 0.0));
-    let out = (q * &decay).matmul(state) + within + nan_from_there_on;
+    let scores = q.matmul(&keys).g_mul_(&between).tril_(0);
+    let mut out = q.matmul(state).g_mul_(&(&decay + nan_from_there_on));
+    _ = out.baddbmm_(&scores, &corrections.nan_to_num(0.0, 0.0, 0.0));
     let until_end = between.narrow(1, -1, 1);
-    *state = &*state * decay.narrow(1, -1, 1) + (keys * until_end).matmul(&corrections);
+    *state = (&*state * decay.narrow(1, -1, 1)).baddbmm_(&(keys * until_end), &corrections);
     out
 }

@@ -26,7 +26,7 @@ impl RmsNorm {
         let inverse_rms = (x.square().mean_dim(-1, true, None) + self.spec.eps).rsqrt();
         let weight = self.weight.values(rounding);
         let scale = if self.spec.offset == 0.0 { weight } else { weight + self.spec.offset };
-        rounding.value(x * inverse_rms * scale)
+        rounding.value((x * inverse_rms).g_mul_(&scale))
     }
 }
 

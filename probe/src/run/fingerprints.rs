@@ -17,7 +17,7 @@ impl Fingerprints {
         let bits = rows.contiguous().view_dtype(Kind::Int);
         // An odd weight for each column, or values that swap places or move by opposite steps would cancel.
         let weights = Tensor::arange_start_step(1, 2 * bits.size().last().unwrap_or(&1), 2, (Kind::Int, bits.device()));
-        let sums = (bits * weights).sum_dim_intlist(-1, false, Kind::Int64);
+        let sums = (bits * weights).sum_dim_intlist(-1, false, Kind::Int);
         self.0.entry(tap).or_default().push(sums.flatten(0, -1));
     }
 

@@ -13,6 +13,9 @@ use crate::tensors::to_host;
 /// Sums that run side by side: four AVX2 registers.
 const LANES: usize = 32;
 
+/// Weights are asked for a page before their turn, since the CPU's own prefetching stops at the end of each page.
+const AHEAD: usize = 2048;
+
 /// A thread takes at least this many weights at a time.
 const TASK_WEIGHTS: usize = 1 << 16;
 
@@ -80,6 +83,7 @@ fn fill(products: &mut [f32], weights: &[u16], x: &[f32]) {
     for (product, row) in products.iter_mut().zip(weights.chunks_exact(x.len())) {
         let ((blocks, rest), mut sums) = (row.as_chunks::<LANES>(), [0.0; LANES]);
         for (block, x) in blocks.iter().zip(x_blocks) {
+            prefetch(block.as_ptr().wrapping_add(AHEAD));
             for lane in 0..LANES {
                 sums[lane] += widen(block[lane]) * x[lane];
             }
@@ -90,6 +94,15 @@ fn fill(products: &mut [f32], weights: &[u16], x: &[f32]) {
         let eight: [f32; 8] = from_fn(|lane| (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24]));
         let [a, b, c, d] = from_fn(|lane| eight[lane] + eight[lane + 4]);
         *product = (a + c) + (b + d);
+    }
+}
+
+#[inline(always)]
+fn prefetch(_weight: *const u16) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is only a hint, and any address will do.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_weight.cast());
     }
 }
 

@@ -10,7 +10,10 @@ use crate::rounding::Rounding;
 use crate::tensors::table;
 
 /// A matrix that isn't kept is widened in blocks of this many values, so that no copy is ever large.
-const BLOCK_VALUES: i64 = 4 << 20;
+const BLOCK_VALUES: i64 = 8 << 20;
+
+/// Beside a product with this many rows, merely widening a matrix again costs less than fresh memory to keep it in.
+const MANY_ROWS: i64 = 384;
 
 pub struct Budget {
     device: Device,
@@ -107,14 +110,13 @@ impl Weight {
 
     /// `x` times this matrix transposed.
     pub fn multiply(&self, x: &Tensor, rounding: Rounding) -> Tensor {
-        if self.0.is_mapped
-            && rounding.keeps_bf16_weights()
-            && let Some(product) = one_row::multiply(x, &self.stored())
-        {
+        let is_plain = self.0.is_mapped && rounding.keeps_bf16_weights();
+        if is_plain && let Some(product) = one_row::multiply(x, &self.stored()) {
             return product;
         }
         let prepare = |stored: &Tensor| self.rounded(stored, rounding);
-        let kept = self.kept(rounding, || prepare(&self.stored()));
+        let is_cheap = is_plain && x.size()[0] >= MANY_ROWS && x.device() == Device::Cpu;
+        let kept = if is_cheap { None } else { self.kept(rounding, || prepare(&self.stored())) };
         let matrix = kept.as_ref().map_or_else(|| self.stored(), Tensor::shallow_clone);
         // A kept matrix goes in the same blocks, so that a repeated request runs the same kernels.
         let blocks = matrix.split((BLOCK_VALUES / matrix.size()[1]).max(1), 0).into_iter();
