@@ -63,7 +63,8 @@ typedef struct {
  * rounding to allow: "f32", "f16", "bf16", "q8", "q4" or NULL. */
 static inline int layerbisect_open(layerbisect_dump *dump, const char *folder, const char *precision);
 
-/* Adds `rows` rows of `width` values in host memory to a tap. `ids` and `argmax` have width 1; `pixels` any width. */
+/* Adds `rows` rows of `width` values in host memory to a tap. `ids` and `argmax` have width 1; `pixels` any width.
+ * In a mixture of experts, `layer.N.router` has a logit for each expert, and `layer.N.experts` the k chosen ids. */
 static inline int layerbisect_append(layerbisect_dump *dump, const char *tap, layerbisect_type type, const void *values,
                                      size_t rows, size_t width);
 
@@ -100,22 +101,27 @@ static inline const char *lb__site(const char *tap) { return strncmp(tap, "decod
 static inline int lb__is_tap(const char *name) {
     static const char *const picture[] = {"pixels", "vision.embed", "vision.layer.#.out",
                                           "pooled", "deepstack.#",  NULL};
-    static const char *const token[] = {"ids",         "embed",      "positions", "layer.#.attn", "layer.#.mlp",
-                                        "layer.#.out", "final_norm", "logits",    "argmax",       NULL};
+    static const char *const token[] = {"ids",            "embed",           "positions",   "layer.#.attn",
+                                        "layer.#.router", "layer.#.experts", "layer.#.mlp", "layer.#.out",
+                                        "final_norm",     "logits",          "argmax",      NULL};
     return lb__is_one_of(name, picture) || lb__is_one_of(lb__site(name), token);
+}
+
+static inline int lb__is_side_file(const char *name) {
+    static const char *const side_files[] = {"layer.#.margin", "topk.ids", "topk.logits", NULL};
+    return lb__is_one_of(lb__site(name), side_files);
 }
 
 enum { LB__OTHER_FILE, LB__PICTURE_FILE, LB__TENSOR_FILE };
 
 static inline int lb__file_kind(const char *file) {
-    static const char *const top_k[] = {"topk.ids", "topk.logits", NULL};
     const char *dot = strrchr(file, '.');
     char stem[64] = {0};
     if (!dot || (size_t)(dot - file) >= sizeof stem) return LB__OTHER_FILE;
     memcpy(stem, file, (size_t)(dot - file));
     if (lb__matches(stem, "picture.#")) return LB__PICTURE_FILE;
     if (!lb__is_one_of(dot + 1, lb__suffixes)) return LB__OTHER_FILE;
-    return lb__is_tap(stem) || lb__is_one_of(lb__site(stem), top_k) ? LB__TENSOR_FILE : LB__OTHER_FILE;
+    return lb__is_tap(stem) || lb__is_side_file(stem) ? LB__TENSOR_FILE : LB__OTHER_FILE;
 }
 
 /* ---- Files ---- */
@@ -233,7 +239,7 @@ static inline lb__tap *lb__entry(layerbisect_dump *dump, const char *name, layer
     lb__tap *tap;
     size_t index;
     if (dump->lock < 0) lb__fail(dump, name, "the dump is closed");
-    if (strlen(name) >= sizeof tap->name || !lb__is_tap(name)) {
+    if (strlen(name) >= sizeof tap->name || !(lb__is_tap(name) || lb__is_side_file(name))) {
         lb__fail(dump, name, "is not the name of a tap, such as ids, embed, layer.0.out or decode.argmax");
     }
     if ((size_t)type > (size_t)LAYERBISECT_I64 || width == 0) lb__fail(dump, name, "wants a type, and a width above 0");
@@ -323,6 +329,8 @@ static inline int layerbisect_append(layerbisect_dump *dump, const char *tap, la
     if ((strcmp(lb__site(tap), "ids") == 0 || strcmp(lb__site(tap), "argmax") == 0) && (!is_integer || width != 1)) {
         lb__fail(dump, tap, "wants integers, with a width of 1");
     }
+    if (lb__matches(lb__site(tap), "layer.#.experts") && !is_integer) lb__fail(dump, tap, "wants integers");
+    if (lb__matches(lb__site(tap), "layer.#.margin") && width != 1) lb__fail(dump, tap, "wants a width of 1");
     if (width > 0 && rows > SIZE_MAX / 8 / width) lb__fail(dump, tap, "rows x width overflows; is one negative?");
     entry = lb__entry(dump, tap, type, width);
     if (!entry) return -1;

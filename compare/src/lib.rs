@@ -23,7 +23,9 @@ mod report;
 mod scene;
 #[doc(hidden)]
 pub mod text;
+mod words;
 
+pub use advice::Advice;
 pub use ci::CiOptions;
 pub use command::run;
 pub use floors::{FloorSource, TapFloor};

@@ -11,7 +11,7 @@ use crate::judge::{self, Judged};
 use crate::measure::Measured;
 use crate::pair::Aligned;
 use crate::scene::Scene;
-use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, advice, origin, text};
+use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, advice, origin, words};
 
 /// Compares every tap that both dumps have. Fails if the reference holds NaN or Inf.
 pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
@@ -42,6 +42,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         ignored: pair.sides().flat_map(|side| side.dump.ignored()).collect(),
         notices: Vec::new(),
         next: String::new(),
+        advice: Vec::new(),
         explanation: None,
         gate: None,
         scene: Scene::of(pair),
@@ -106,7 +107,7 @@ fn decide(report: &mut Report, floors: Floors, measured: &Measured) {
     let onset = judge::onset(&origin, &report.layout);
     let failed = report.taps[failed].tap;
     for tap in report.taps.iter_mut().filter(|tap| tap.tap == origin.tap && tap.tap != failed) {
-        let (median, floor) = (text::error(tap.median), text::error(origin.floor));
+        let (median, floor) = (words::relative_error(tap.median), words::relative_error(origin.floor));
         tap.status = Status::Diverged;
         tap.detail = Some(format!(
             "The error starts here ({median} in the median row, against a floor of {floor}) and is beyond doubt at {failed}."

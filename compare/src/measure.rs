@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use crate::choices::{Candidates, Choices, first_parting, prompt_candidates};
 use crate::metrics::{BadReference, RowErrors, non_finite_rows, row_errors};
 use crate::pair::{Aligned, View};
-use crate::{Parting, text};
+use crate::{Parting, words};
 
 /// Below this many bytes the pass is over before a progress bar could be read.
 const QUIET_BYTES: u64 = 1 << 30;
@@ -100,7 +100,7 @@ impl Measured {
         let mut compared = None;
         if let Some(reference) = reference.filter(corresponds) {
             let errors = row_errors(reference, ours, end).map_err(|BadReference(row)| {
-                let (origin, word) = (reference.tensor.origin(), text::row_word(tap));
+                let (origin, word) = (reference.tensor.origin(), words::row_word(tap));
                 anyhow!("{origin}: the reference has NaN or Inf in {word} {row}; make it again, in f32")
             })?;
             let rows = errors.relative.iter().filter(|error| !error.is_nan()).count();

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::ci::Gate;
 use crate::scene::Scene;
-use crate::{Pattern, RowLayout, TapFloor};
+use crate::{Advice, Pattern, RowLayout, TapFloor};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -64,7 +64,10 @@ pub struct Report {
     pub notices: Vec<String>,
     /// Files and archive entries that were not understood.
     pub ignored: Vec<String>,
+    /// [`advice`](Self::advice) in words, unless `probe --explain` has replaced it.
     pub next: String,
+    #[serde(skip)]
+    pub(crate) advice: Vec<Advice>,
     #[serde(flatten)]
     pub explanation: Option<Explanation>,
     /// Where there is one, it sets the exit code in place of the verdict.
@@ -236,6 +239,11 @@ impl Report {
 
     pub(crate) fn exit_code(&self) -> u8 {
         self.gate.as_ref().map_or(self.verdict.exit_code(), |gate| u8::from(!gate.passed))
+    }
+
+    /// What the comparison suggests doing next.
+    pub fn advice(&self) -> &[Advice] {
+        &self.advice
     }
 
     pub fn tap_report(&self, tap: impl Into<Tap>) -> Option<&TapReport> {

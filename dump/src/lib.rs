@@ -14,10 +14,12 @@ mod precision;
 mod reader;
 mod scan;
 mod side;
+mod table;
 mod tap;
 mod tap_set;
 mod tensor;
 mod text;
+pub mod words;
 mod writer;
 
 pub use error::{Error, Result};

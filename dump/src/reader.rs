@@ -8,7 +8,7 @@ use crate::error::{Error, InFile, Result};
 use crate::import::names::Slot;
 use crate::manifest::MANIFEST_FILE;
 use crate::scan::{Contents, scan};
-use crate::side::{self, TopK, UNFINISHED_FILE};
+use crate::side::{self, SideKind, TopK, UNFINISHED_FILE};
 use crate::tensor::{Bytes, element_count};
 use crate::{Dtype, Excerpt, Manifest, NameMap, Site, Tap, Tensor};
 
@@ -41,7 +41,7 @@ impl Dump {
         for (slot, tensor) in &mut contents.tensors {
             let name = match slot {
                 Slot::Tap(tap) | Slot::HiddenState(tap) => tap.to_string(),
-                Slot::TopK(name) => (*name).to_owned(),
+                Slot::Side(file) => file.to_string(),
                 Slot::Deepstack => continue,
             };
             if let Some(shape) = manifest.as_ref().and_then(|manifest| manifest.shapes.get(&name)) {
@@ -135,7 +135,7 @@ impl Dump {
         self.contents.tensors.get(&Slot::Tap(tap.into()))
     }
 
-    /// `ids`, `argmax` or their decode taps.
+    /// `ids`, `argmax`, `layer.N.experts` row after row, or their decode taps.
     pub fn ids(&self, tap: impl Into<Tap>) -> Option<Vec<i64>> {
         self.tensor(tap).map(Tensor::to_i64)
     }
@@ -165,13 +165,21 @@ impl Dump {
 
     /// Each row's best tokens, if the dump kept them.
     pub fn top_k(&self, decode: bool) -> Option<TopK> {
-        let [ids, logits] = side::top_k_names(decode).map(|name| self.contents.tensors.get(&Slot::TopK(name)));
-        let (ids, logits) = (ids?, logits?);
+        let (ids, logits) = (self.side_file(SideKind::TopIds, decode)?, self.side_file(SideKind::TopLogits, decode)?);
         let shape = (ids.len() / side::TOP_K, side::TOP_K);
         Some(TopK {
             ids: Array2::from_shape_vec(shape, ids.to_i64()).ok()?,
             logits: Array2::from_shape_vec(shape, logits.to_f32(0..logits.len())).ok()?,
         })
+    }
+
+    /// `layer.N.margin`: for each row, the smallest change of its router logits, as an L2 norm, that changes its experts.
+    pub fn route_margins(&self, layer: usize, decode: bool) -> Option<Vec<f32>> {
+        self.side_file(SideKind::Margin(layer), decode).map(|margins| margins.to_f32(0..margins.len()))
+    }
+
+    fn side_file(&self, kind: SideKind, decode: bool) -> Option<&Tensor> {
+        self.contents.tensors.get(&Slot::Side(kind.file(decode)))
     }
 
     /// The copies of the pictures, in prompt order.

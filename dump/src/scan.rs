@@ -11,7 +11,7 @@ use crate::manifest::MANIFEST_FILE;
 use crate::tensor::Bytes;
 use crate::{Dtype, NameMap, Site, Tap, Tensor, side};
 
-/// Logs, ids, positions and top-k files are read into memory. These leave room for a prompt of a million rows.
+/// Logs, integer taps and side files are read into memory. These leave room for a prompt of a million rows.
 const LARGEST_LOG: usize = 128 << 20;
 const MOST_INTEGERS: usize = 1 << 23;
 
@@ -34,7 +34,7 @@ impl Contents {
             slot = Slot::Tap(tap);
         }
         let (origin, len) = (tensor.origin.clone(), tensor.len());
-        let is_copied = matches!(slot, Slot::TopK(_)) || matches!(slot, Slot::Tap(tap) if tap.site.is_integer());
+        let is_copied = matches!(slot, Slot::Side(_)) || matches!(slot, Slot::Tap(tap) if tap.site.is_integer());
         if is_copied && len > MOST_INTEGERS {
             return Err(Error::new(
                 origin,

@@ -1,5 +1,7 @@
 //! The files of a dump that are not taps.
 
+use std::fmt;
+
 use ndarray::Array2;
 
 /// How many of each row's best tokens a dump keeps.
@@ -15,13 +17,45 @@ pub struct TopK {
     pub logits: Array2<f32>,
 }
 
-/// The names of the ids and of the logits, without a type suffix.
-pub(crate) fn top_k_names(decode: bool) -> [&'static str; 2] {
-    if decode { ["decode.topk.ids", "decode.topk.logits"] } else { ["topk.ids", "topk.logits"] }
+/// A tensor that is never compared, and says how close a choice was.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SideFile {
+    decode: bool,
+    kind: SideKind,
 }
 
-pub(crate) fn top_k_name(stem: &str) -> Option<&'static str> {
-    [false, true].into_iter().flat_map(top_k_names).find(|&name| name == stem)
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum SideKind {
+    TopIds,
+    TopLogits,
+    /// Of a layer's routes.
+    Margin(usize),
+}
+
+impl SideKind {
+    pub fn file(self, decode: bool) -> SideFile {
+        SideFile { decode, kind: self }
+    }
+}
+
+impl SideFile {
+    /// Takes exactly the names that `Display` writes.
+    pub fn named(stem: &str) -> Option<Self> {
+        let layer = stem.split('.').find_map(|word| word.parse::<u16>().ok()).unwrap_or(0);
+        let kinds = [SideKind::TopIds, SideKind::TopLogits, SideKind::Margin(layer.into())];
+        kinds.into_iter().map(|kind| kind.file(stem.starts_with("decode."))).find(|file| file.to_string() == stem)
+    }
+}
+
+impl fmt::Display for SideFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.decode { "decode." } else { "" })?;
+        match self.kind {
+            SideKind::TopIds => f.write_str("topk.ids"),
+            SideKind::TopLogits => f.write_str("topk.logits"),
+            SideKind::Margin(layer) => write!(f, "layer.{layer}.margin"),
+        }
+    }
 }
 
 /// Whether `stem` is `picture.K`.

@@ -1,4 +1,4 @@
-//! Tap names. Their derived order is the order in which data flows.
+//! The taps of `taps.json` as types. Their derived order is the order in which data flows.
 
 use std::fmt;
 use std::str::FromStr;
@@ -18,6 +18,10 @@ pub enum Stage {
 pub enum Part {
     /// The attention block's output, before the residual add.
     Attn,
+    /// In a mixture of experts, the router's logits: rows x experts.
+    Router,
+    /// In a mixture of experts, the ids of the chosen experts: rows x k, in any order within a row.
+    Experts,
     /// The MLP's output, before the residual add.
     Mlp,
     /// The layer's output, before any deepstack add.
@@ -74,9 +78,22 @@ impl Site {
         }
     }
 
-    /// Whether the site holds ids or positions, which compare exactly.
+    /// The number in the site's name: its text layer, tower layer or deepstack set.
+    pub fn index(self) -> Option<usize> {
+        match self {
+            Site::VisionLayer(index) | Site::Deepstack(index) | Site::Layer(index, _) => Some(index),
+            _ => None,
+        }
+    }
+
+    /// Whether the site is a layer's `router` or `experts`, which lie beside the residual stream.
+    pub fn is_route(self) -> bool {
+        matches!(self, Site::Layer(_, Part::Router | Part::Experts))
+    }
+
+    /// Whether the site holds positions, or ids of tokens or experts.
     pub fn is_integer(self) -> bool {
-        matches!(self, Site::Ids | Site::Positions | Site::Argmax)
+        matches!(self, Site::Ids | Site::Positions | Site::Layer(_, Part::Experts) | Site::Argmax)
     }
 
     /// Whether the site has one row for each token. The others belong to the pictures and have no decode tap.
@@ -85,7 +102,7 @@ impl Site {
     }
 
     /// Every site, with `index` as the layer or set where there is one.
-    pub(crate) fn all_at(index: usize) -> [Site; 14] {
+    pub(crate) fn all_at(index: usize) -> [Site; 16] {
         [
             Site::Ids,
             Site::Pixels,
@@ -96,6 +113,8 @@ impl Site {
             Site::Embed,
             Site::Positions,
             Site::Layer(index, Part::Attn),
+            Site::Layer(index, Part::Router),
+            Site::Layer(index, Part::Experts),
             Site::Layer(index, Part::Mlp),
             Site::Layer(index, Part::Out),
             Site::FinalNorm,
@@ -125,6 +144,8 @@ impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Part::Attn => "attn",
+            Part::Router => "router",
+            Part::Experts => "experts",
             Part::Mlp => "mlp",
             Part::Out => "out",
         })

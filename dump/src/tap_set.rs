@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use glob::Pattern;
 
-use crate::{Part, Site, Tap};
+use crate::table::TABLE;
+use crate::{Site, Tap};
 
 /// Globs are tried against layers up to this one, to catch those that can match nothing.
 const DEEPEST_LAYER: usize = 999;
@@ -62,8 +63,8 @@ impl Selector {
 
     fn selects(&self, tap: Tap) -> bool {
         match self {
-            Self::Inputs => matches!(tap.site, Site::Ids | Site::Positions | Site::Pooled | Site::Deepstack(_)),
-            Self::Layers => !matches!(tap.site, Site::Layer(_, Part::Attn | Part::Mlp) | Site::Logits),
+            Self::Inputs => TABLE.is_in_set(tap.site, "inputs"),
+            Self::Layers => TABLE.is_in_set(tap.site, "layers"),
             Self::All => true,
             Self::Glob(glob) => glob.matches(&tap.site.to_string()) || glob.matches(&tap.to_string()),
         }

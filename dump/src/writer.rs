@@ -10,7 +10,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags};
 
 use crate::error::{Error, InFile, Result};
 use crate::manifest::MANIFEST_FILE;
-use crate::side::{self, TOP_K, UNFINISHED_FILE};
+use crate::side::{self, SideFile, SideKind, TOP_K, UNFINISHED_FILE};
 use crate::tensor::Bytes;
 use crate::{Dtype, Manifest, Tap};
 
@@ -50,11 +50,21 @@ impl DumpWriter {
         self.append(&tap.into().to_string(), Dtype::I32, bytemuck::cast_slice(ids), &[])
     }
 
+    /// Adds rows of `k` expert ids to `layer.N.experts`.
+    pub fn append_experts(&mut self, tap: impl Into<Tap>, ids: &[i32], k: usize) -> Result<()> {
+        self.append(&tap.into().to_string(), Dtype::I32, bytemuck::cast_slice(ids), &[k])
+    }
+
+    /// Adds rows to `layer.N.margin`, which [`Dump::route_margins`](crate::Dump::route_margins) describes.
+    pub fn append_route_margins(&mut self, layer: usize, decode: bool, margins: &[f32]) -> Result<()> {
+        self.append(&SideKind::Margin(layer).file(decode).to_string(), Dtype::F32, bytemuck::cast_slice(margins), &[])
+    }
+
     /// Adds rows of [`TOP_K`] token ids and their logits, best first.
     pub fn append_top_k(&mut self, decode: bool, ids: &[i32], logits: &[f32]) -> Result<()> {
-        let [ids_name, logits_name] = side::top_k_names(decode);
-        self.append(ids_name, Dtype::I32, bytemuck::cast_slice(ids), &[TOP_K])?;
-        self.append(logits_name, Dtype::F32, bytemuck::cast_slice(logits), &[TOP_K])
+        let [ids_name, logits_name] = [SideKind::TopIds, SideKind::TopLogits].map(|kind| kind.file(decode).to_string());
+        self.append(&ids_name, Dtype::I32, bytemuck::cast_slice(ids), &[TOP_K])?;
+        self.append(&logits_name, Dtype::F32, bytemuck::cast_slice(logits), &[TOP_K])
     }
 
     /// Writes a whole float tap of any shape, as `pixels` needs.
@@ -182,5 +192,5 @@ fn is_picture_file(name: &str) -> bool {
 fn is_tensor_file(name: &str) -> bool {
     let Some((stem, suffix)) = name.rsplit_once('.') else { return false };
     (suffix == "npy" || Dtype::from_suffix(suffix).is_some())
-        && (stem.parse::<Tap>().is_ok() || side::top_k_name(stem).is_some())
+        && (stem.parse::<Tap>().is_ok() || SideFile::named(stem).is_some())
 }

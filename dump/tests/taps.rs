@@ -1,6 +1,6 @@
 use layerbisect_dump::{Part, Site, Stage, Tap, TapSet};
 
-const IN_ORDER: [&str; 19] = [
+const IN_ORDER: [&str; 21] = [
     "ids",
     "pixels",
     "vision.embed",
@@ -11,6 +11,8 @@ const IN_ORDER: [&str; 19] = [
     "embed",
     "positions",
     "layer.2.attn",
+    "layer.2.router",
+    "layer.2.experts",
     "layer.2.mlp",
     "layer.2.out",
     "layer.10.out",
@@ -22,7 +24,7 @@ const IN_ORDER: [&str; 19] = [
     "decode.layer.2.out",
 ];
 
-fn taps() -> [Tap; 19] {
+fn taps() -> [Tap; 21] {
     IN_ORDER.map(|name| name.parse().unwrap())
 }
 

@@ -42,6 +42,24 @@ proptest! {
 }
 
 #[test]
+fn routes_and_their_margins_read_back_and_are_replaced() {
+    let (dir, experts) = (tempdir().unwrap(), Site::Layer(3, Part::Experts).tap(true));
+    let mut writer = DumpWriter::create(&dir).unwrap();
+    writer.append_experts(experts, &[5, 1, 0, 7], 2).unwrap();
+    writer.append_route_margins(3, true, &[0.5, 0.25]).unwrap();
+    writer.finish(Manifest::default()).unwrap();
+    assert_eq!(listing(dir.path()), ["decode.layer.3.experts.i32", "decode.layer.3.margin.f32", "manifest.json"]);
+
+    let dump = Dump::open(&dir).unwrap();
+    assert_eq!((dump.taps().collect::<Vec<_>>(), dump.ignored()), (vec![experts], vec![]));
+    assert_eq!((dump.tensor(experts).unwrap().shape(), dump.ids(experts)), (Some(&[2, 2][..]), Some(vec![5, 1, 0, 7])));
+    assert_eq!((dump.route_margins(3, true), dump.route_margins(3, false)), (Some(vec![0.5, 0.25]), None));
+
+    write_ids(dir.path(), &[1]);
+    assert_eq!(listing(dir.path()), ["ids.i32", "manifest.json"]);
+}
+
+#[test]
 fn files_are_exactly_these_bytes_and_private() {
     let parent = tempdir().unwrap();
     let dir = parent.path().join("new/dump");

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from ._taps import is_per_token
+from ._taps import has_one_value_a_row, is_per_token
 from ._writer import Writer
 
 # Engines often work these out for the last row of a call only.
@@ -57,7 +57,7 @@ def check_prompt_rows(prompt_rows: int | None) -> None:
 def _as_rows(tap: str, values: Any) -> Any:
     if tap == "positions":
         return values.reshape(-1, values.shape[-1]).T
-    leading = tuple(values.shape) if tap in ("ids", "argmax") else tuple(values.shape[:-1])
+    leading = tuple(values.shape) if has_one_value_a_row(tap) else tuple(values.shape[:-1])
     if math.prod(leading) != max(leading, default=1):
         raise ValueError(f"{tap} has shape {list(values.shape)}, which is a batch; capture one request at a time")
     return values.reshape(math.prod(leading), *values.shape[len(leading) :])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ._taps import is_tap, is_top_k
+from ._taps import is_side_file, is_tap
 
 FORMAT = "layerbisect-dump"
 FORMAT_VERSION = 1
@@ -114,4 +114,4 @@ def _is_picture_file(name: str) -> bool:
 
 def _is_tensor_file(name: str) -> bool:
     stem, _, suffix = name.rpartition(".")
-    return (suffix in TYPES or suffix == "npy") and (is_tap(stem) or is_top_k(stem))
+    return (suffix in TYPES or suffix == "npy") and (is_tap(stem) or is_side_file(stem))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ._folder import FORMAT, FORMAT_VERSION, MANIFEST, TYPES, DumpError, Folder
 from ._positions import PLANE_COUNTS, three_planes
-from ._taps import is_tap, is_top_k, site
+from ._taps import has_one_value_a_row, is_side_file, is_tap, site
 from ._version import __version__
 
 PRECISIONS = ("f32", "f16", "bf16", "q8", "q4")
@@ -45,17 +45,17 @@ class Writer:
         """Adds rows to a tap: a NumPy array, a torch tensor on any device, or a list.
 
         The values are copied at once and keep their type. Leading axes count as rows, so a batch axis of one does no
-        harm. `positions` takes 3 x rows, or a single plane.
+        harm. `positions` takes 3 x rows, or a single plane, and `layer.N.experts` takes rows x k ids.
         """
         if self._closed:
             raise DumpError(f"{self._folder.path}: the dump is closed, so {tap} can't be added")
-        if not (is_tap(tap) or is_top_k(tap)):
+        if not (is_tap(tap) or is_side_file(tap)):
             raise ValueError(f"{tap!r} is not the name of a tap, such as ids, embed, layer.0.out or decode.argmax")
         values, suffix = _to_array(rows)
         if site(tap) == "positions":  # stored plane by plane, so it can only be written when all rows are known
             planes = _three_planes(values)
             self._planes.setdefault(tap, []).append(planes)
-        elif site(tap) in ("ids", "argmax"):
+        elif has_one_value_a_row(tap):
             self._write(tap, values.reshape(-1), suffix)
         elif tap == "pixels":
             self._write(tap, values, suffix)

@@ -11,6 +11,7 @@ from layerbisect import Writer
 from support import MODELS, ROOT, Dump, compare, names, reference
 from support.guides import run_guide
 from support.system import cap_files
+from support.tap_table import assert_holds, every_file, no_taps
 
 COMPILERS = {"c99": ["cc", "-std=c99"], "c++": ["c++", "-x", "c++", "-std=c++11"]}
 STRICT = ["-O2", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-pedantic", "-Werror"]
@@ -56,6 +57,22 @@ def test_chunks_join_into_the_reference(write, tmp_path, llama_ref):
     assert all(np.array_equal(ours[tap], ref[tap]) for tap in ref.taps)
     report = compare(llama_ref, tmp_path, "--json").json
     assert (report["verdict"], report["precision"], report["unchecked"]) == ("match", "f32", [])
+
+
+def test_every_name_of_the_table_is_written_and_replaced(write, tmp_path):
+    files, steps = every_file(), []
+    for name, values in files.items():
+        if name.endswith("positions"):
+            steps += ["positions", name, *values.shape]
+        else:
+            steps += ["rows", name, I32 if values.dtype.kind == "i" else F32, len(values), values[0].size]
+    write(tmp_path, *steps, values=b"".join(values.tobytes() for values in files.values()))
+    assert_holds(tmp_path, files)
+    write(tmp_path)
+    assert list(names(tmp_path)) == ["manifest.json"]
+    for name in no_taps():
+        assert "is not the name of a tap" in write(tmp_path, "rows", name, F32, 1, 8, expect=2)
+    assert "wants integers" in write(tmp_path, "rows", "layer.0.experts", F32, 1, 2, expect=2)
 
 
 def test_three_planes_are_stored_plane_by_plane(write, tmp_path):

@@ -15,7 +15,7 @@ class Dump:
         self.folder = Path(folder)
         self.manifest = json.loads((self.folder / "manifest.json").read_text())
         self.files = {file.stem: file for file in self.folder.iterdir() if file.suffix in TYPES}
-        self.taps = {name for name in self.files if "topk." not in name}
+        self.taps = {name for name in self.files if "topk." not in name and not name.endswith(".margin")}
 
     def __getitem__(self, tap):
         return np.fromfile(self.files[tap], TYPES[self.files[tap].suffix]).reshape(self.manifest["shapes"][tap])

@@ -6,7 +6,7 @@ use super::{Mistake, distance, explains};
 use crate::measure::Measured;
 use crate::origin::is_branch;
 use crate::pair::View;
-use crate::text::{self, tap_list};
+use crate::words::{self, tap_list};
 use crate::{Pair, RowKind, Status, TapReport, spread};
 
 /// An error this large that vanishes at the next tap was never in the model.
@@ -137,7 +137,7 @@ fn not_borne_out(pair: &Pair, measured: &Measured, report: &TapReport, later: &[
         taps: vec![tap],
         what: format!(
             "{tap} is off by up to {}, yet {} after it is fine, so it was taken at another place or in another layout.",
-            text::error(report.max),
+            words::relative_error(report.max),
             tap_list([next.tap])
         ),
         fix: format!("Take {tap} as {}, or leave it out; then compare again.", meaning(tap.site)),

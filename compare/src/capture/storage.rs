@@ -5,7 +5,7 @@ use layerbisect_dump::{Dtype, Dump, Site, Tap, Tensor};
 use super::{Mistake, distance, explains};
 use crate::metrics::sampled_error;
 use crate::pair::{Aligned, View};
-use crate::text::tap_list;
+use crate::words::tap_list;
 
 /// A tensor nearer to the reference than this is what it claims to be.
 const PLAUSIBLE: f64 = 0.3;

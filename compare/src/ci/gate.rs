@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::baseline::{ALONE, Baseline, Record, fingerprint};
 use super::{Case, CiOptions, Outcome, exit_code};
-use crate::text::{count, share, some_of};
+use crate::words::{count, share, some_of};
 use crate::{Agreement, Choice, Pair, Report, Side, Status};
 
 /// Another engine's worst flip may give up this many times the logit that the floor run's worst did.

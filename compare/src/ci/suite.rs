@@ -8,7 +8,7 @@ use indicatif::{ProgressFinish, ProgressIterator};
 use layerbisect_dump::{Dump, NameMap};
 
 use super::{Gatekeeper, judge};
-use crate::text::some_of;
+use crate::words::some_of;
 use crate::{Options, Report};
 
 #[derive(Debug)]

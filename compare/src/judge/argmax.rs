@@ -12,7 +12,7 @@ use super::rows::{F32_ROUNDING, headroom};
 use crate::choices::{self, Candidates, Choices};
 use crate::floors::Floors;
 use crate::measure::Measured;
-use crate::text::{count, row_word, share};
+use crate::words::{count, row_word, share};
 use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread};
 
 /// A row's regret is beyond rounding at this many temperatures, plus the logarithm of the number of rows.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use layerbisect_dump::{Site, Tap};
 
-use crate::text::{count, row_word, token};
+use crate::words::{count, row_word, token};
 use crate::{Pair, Pattern, Status, TapReport};
 
 /// Runs of equal tokens shown before and after the first difference.

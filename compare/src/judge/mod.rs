@@ -10,7 +10,7 @@ use layerbisect_dump::{Site, Spread, Tap};
 
 use crate::floors::{Floors, scaled};
 use crate::measure::Measured;
-use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread, text};
+use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread, words};
 pub(crate) use rows::{is_suspect, onset};
 
 /// How much larger than at its source a healthy model may make an error that came in with the pictures.
@@ -95,7 +95,7 @@ fn float_tap(floors: Floors, tap: Tap, errors: &[f32], carried: &mut Option<Carr
 fn other_size(floors: Floors, tap: Tap) -> Option<TapReport> {
     let (reference, ours) = (floors.pair.reference.views.get(&tap)?, floors.pair.ours.views.get(&tap)?);
     let sizes = match ours.width == reference.width && tap.site != Site::Pixels {
-        true => format!("{}, and the reference {}", text::count(ours.rows.len(), "row"), reference.rows.len()),
+        true => format!("{}, and the reference {}", words::count(ours.rows.len(), "row"), reference.rows.len()),
         false => format!("{} values, and the reference {}", ours.tensor.len(), reference.tensor.len()),
     };
     let detail = format!("The port has {sizes}: it resizes or slices the picture differently.");
@@ -106,9 +106,9 @@ fn other_size(floors: Floors, tap: Tap) -> Option<TapReport> {
 fn name_non_finite(floors: Floors, report: TapReport) -> TapReport {
     let Some(row) = report.first_non_finite() else { return report };
     let marks: Vec<f32> = report.errors.iter().map(|error| f32::from(error.is_infinite())).collect();
-    let (word, rows) = (text::row_word(report.tap), marks.iter().sum::<f32>() as usize);
+    let (word, rows) = (words::row_word(report.tap), marks.iter().sum::<f32>() as usize);
     let detail =
-        format!("The port has NaN or Inf in {} of {}, first in {word} {row}.", text::count(rows, word), report.tap);
+        format!("The port has NaN or Inf in {} of {}, first in {word} {row}.", words::count(rows, word), report.tap);
     TapReport {
         onset: floors.pair.layout().classify(report.tap, &marks, 0.1),
         ..report.found(Status::Diverged, detail)

@@ -8,7 +8,7 @@ use layerbisect_dump::{Part, Site, Spread, Tap};
 
 use crate::floors::Floors;
 use crate::metrics::{quantile, sorted};
-use crate::text::{self, count, row_word};
+use crate::words::{self, count, row_word};
 use crate::{FloorSource, Pattern, RowKind, RowLayout, Status, TapFloor, TapReport, spread};
 
 /// Errors up to this are f32 rounding.
@@ -132,7 +132,7 @@ fn tests(sorted: &[f32], floor: Spread) -> Vec<Test> {
 fn describe(failed: Test, sorted: &[f32], floor: Spread, noun: &str, by: &str) -> String {
     let wrong = sorted.iter().filter(|&&error| f64::from(error) > failed.limit).count();
     let [median, max, floor, limit] =
-        [quantile(sorted, 0.5), quantile(sorted, 1.0), floor.median, failed.limit].map(text::error);
+        [quantile(sorted, 0.5), quantile(sorted, 1.0), floor.median, failed.limit].map(words::relative_error);
     match sorted.len() {
         1 => format!("The one {noun} is off by {max}, where {by} gives {floor}."),
         rows if 2 * wrong > rows => format!("The median {noun} is off by {median}, where {by} gives {floor}."),

@@ -10,7 +10,7 @@ use ndarray::{Array2, s};
 use super::shapes::{Family, Shapes};
 use super::{Rows, View};
 use crate::capture::{self, Mistake};
-use crate::text::{count, tap_list};
+use crate::words::{count, tap_list};
 
 /// Each row's error is kept, so this bounds the memory that a tap takes.
 const MOST_ROWS: usize = 1 << 23;

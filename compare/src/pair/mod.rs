@@ -146,7 +146,7 @@ fn open(path: &Path, map: &NameMap) -> Result<Dump> {
     if dump.is_empty() {
         let found = match &dump.ignored()[..] {
             [] => String::new(),
-            names => format!(" (not understood: {})", crate::text::some_of(names)),
+            names => format!(" (not understood: {})", crate::words::some_of(names)),
         };
         bail!("{}: holds no tap{found}; name files like ids.i32 and layer.0.out.f32, or use --map", path.display());
     }

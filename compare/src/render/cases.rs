@@ -3,7 +3,7 @@
 use super::{gate, sentences};
 use crate::Status;
 use crate::ci::{Case, Outcome};
-use crate::text::count;
+use crate::words::count;
 
 /// One word for a case, and the status whose colour it takes.
 pub(super) fn result(case: &Case) -> (&'static str, Status) {

@@ -3,7 +3,7 @@
 use layerbisect_dump::TOP_K;
 
 use crate::ci::Gate;
-use crate::text::{self, count};
+use crate::words::{self, count};
 use crate::{Choice, Report};
 
 /// More lost rows than this are counted, not listed. The JSON has them all.
@@ -21,7 +21,7 @@ pub(super) fn ruling(report: &Report, gate: &Gate) -> (&'static str, String) {
 fn grounds(report: &Report, gate: &Gate) -> String {
     let Some(argmax) = report.argmax.as_ref().filter(|_| gate.passed) else { return gate.failures.join("; ") };
     let least = gate.min_agreement.map(|least| format!(" (--min-agreement {least})")).unwrap_or_default();
-    let mut parts = vec![format!("{} of {} agree{least}", text::share(argmax.agreement), count(argmax.rows, "row"))];
+    let mut parts = vec![format!("{} of {} agree{least}", words::share(argmax.agreement), count(argmax.rows, "row"))];
     if let Some(changes) = &gate.baseline {
         parts.push(match changes.near_ties.len() {
             0 => "none lost since the baseline".to_owned(),
@@ -59,7 +59,7 @@ pub(super) fn flip(report: &Report, choice: &Choice) -> [String; 6] {
         Some(text) => text.repeat(run.len()),
         None => format!(" #{}", run[0]).repeat(run.len()),
     });
-    let token = |id| text::token(id, &report.tokens);
+    let token = |id| words::token(id, &report.tokens);
     let logit = |value: Option<f64>| value.map_or("?".to_owned(), logit);
     let after = format!("{:?}", runs.collect::<String>());
     [

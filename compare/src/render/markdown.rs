@@ -4,7 +4,7 @@ use layerbisect_dump::Stage;
 
 use super::{cases, gate, printable, sentences};
 use crate::ci::Case;
-use crate::text::{self, some_of, tap_list};
+use crate::words::{self, some_of, tap_list};
 use crate::{Report, Status};
 
 /// A job summary may take 1 MB, so a suite gives the details of only this many cases.
@@ -28,7 +28,8 @@ pub(super) fn render(cases: &[Case]) -> String {
 }
 
 fn case_row(case: &Case) -> Vec<String> {
-    let agreement = case.report().and_then(|report| report.argmax.as_ref()).map(|argmax| text::share(argmax.agreement));
+    let agreement =
+        case.report().and_then(|report| report.argmax.as_ref()).map(|argmax| words::share(argmax.agreement));
     let result = format!("{} {}", mark(case), cases::result(case).0);
     vec![code(&case.name), result, agreement.unwrap_or_default(), plain(&cases::reason(case))]
 }

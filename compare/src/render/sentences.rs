@@ -2,7 +2,7 @@
 
 use layerbisect_dump::{Stage, Tap};
 
-use crate::text::{self, count, ranges, row_word, tap_list};
+use crate::words::{self, count, ranges, row_word, tap_list};
 use crate::{Agreement, Cause, FloorSource, Parting, Pattern, Report, Status, TapReport, Verdict};
 
 /// The verdict's word, and the rest of its sentence.
@@ -93,13 +93,13 @@ pub(crate) fn stage(report: &Report, stage: Stage) -> Option<(Status, String)> {
 }
 
 pub(crate) fn agreement(report: &Report, argmax: &Agreement) -> String {
-    let mut sentence = format!("{} of {} agree", text::share(argmax.agreement), count(argmax.rows, "row"));
+    let mut sentence = format!("{} of {} agree", words::share(argmax.agreement), count(argmax.rows, "row"));
     if argmax.agreement < 1.0 {
         let healthy = match argmax.floor_is_from_dump {
             true => "the healthy dump".to_owned(),
             false => format!("healthy at {}", report.precision),
         };
-        sentence.extend(argmax.floor.map(|floor| format!(" ({healthy}: {})", text::share(floor))));
+        sentence.extend(argmax.floor.map(|floor| format!(" ({healthy}: {})", words::share(floor))));
         sentence.extend(argmax.clear_flips.map(|flips| match flips {
             0 => "; every flip is a near-tie".to_owned(),
             _ => format!("; {} against a clear margin", count(flips, "flip")),
@@ -110,14 +110,14 @@ pub(crate) fn agreement(report: &Report, argmax: &Agreement) -> String {
 
 /// None where there is nothing to see along the prompt.
 pub(crate) fn agreement_along(argmax: &Agreement) -> Option<String> {
-    let stretches: Vec<_> = argmax.along.iter().map(|&share| text::share(share)).collect();
+    let stretches: Vec<_> = argmax.along.iter().map(|&share| words::share(share)).collect();
     let trend = argmax.falls_from.map_or("flat".to_owned(), |row| format!("falls from row {row}"));
     (argmax.agreement < 1.0 && stretches.len() > 1)
         .then(|| format!("Along the prompt: {} ({trend}).", stretches.join(" ")))
 }
 
 pub(crate) fn parting(report: &Report, parting: Parting) -> String {
-    let [reference, ours] = [parting.reference, parting.ours].map(|id| text::token(id, &report.tokens));
+    let [reference, ours] = [parting.reference, parting.ours].map(|id| words::token(id, &report.tokens));
     let margin = parting.margin.map(|margin| format!(" by a margin of {margin:.3}")).unwrap_or_default();
     format!(
         "Tokens part ways at step {}: the port feeds {ours}, where the reference chose {reference}{margin}. Later steps are not compared.",
@@ -126,9 +126,9 @@ pub(crate) fn parting(report: &Report, parting: Parting) -> String {
 }
 
 pub(crate) fn median(tap: &TapReport) -> String {
-    if tap.is_mostly_non_finite() { "NaN/Inf".to_owned() } else { text::error(tap.median) }
+    if tap.is_mostly_non_finite() { "NaN/Inf".to_owned() } else { words::relative_error(tap.median) }
 }
 
 pub(crate) fn worst(tap: &TapReport) -> String {
-    if tap.first_non_finite().is_some() { "NaN/Inf".to_owned() } else { text::error(tap.max) }
+    if tap.first_non_finite().is_some() { "NaN/Inf".to_owned() } else { words::relative_error(tap.max) }
 }

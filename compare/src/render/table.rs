@@ -6,7 +6,7 @@ use layerbisect_dump::Stage;
 use terminal_size::{Width, terminal_size_of};
 
 use super::{printable, sentences};
-use crate::text::{self, some_of, tap_list};
+use crate::words::{self, some_of, tap_list};
 use crate::{Report, Status, TapReport};
 
 /// Text is wrapped to the terminal, within these widths. A pipe gets the wider.
@@ -100,7 +100,7 @@ fn run_rows(report: &Report, run: &[&TapReport]) -> Vec<(Vec<String>, Style)> {
 
 fn tap_row(report: &Report, tap: &TapReport) -> (Vec<String>, Style) {
     let is_first = Some(tap.tap) == report.tap;
-    let floor = if tap.floor > 0.0 { text::error(tap.floor) } else { String::new() };
+    let floor = if tap.floor > 0.0 { words::relative_error(tap.floor) } else { String::new() };
     let bar = if tap.floor > 0.0 && !tap.is_mostly_non_finite() { bar(tap.median / tap.floor) } else { String::new() };
     let status = if is_first { format!("{}  <- first", Status::Diverged) } else { tap.status.to_string() };
     let style = match tap.status {

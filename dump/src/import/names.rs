@@ -1,6 +1,11 @@
-//! Other spellings of tap names, and what llama.cpp and transformers call the same tensors.
+//! Recognises other spellings of tap names, and the aliases of `taps.json`.
 
-use crate::{Part, Site, Tap, side};
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use crate::side::SideFile;
+use crate::table::TABLE;
+use crate::{Part, Site, Tap};
 
 /// What a name stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -8,30 +13,50 @@ pub(crate) enum Slot {
     Tap(Tap),
     /// A tap that is saved as one of transformers' `hidden_states`, whose last is taken after the final norm.
     HiddenState(Tap),
-    TopK(&'static str),
+    Side(SideFile),
     /// Every deepstack set, one after another.
     Deepstack,
 }
 
-/// Leading words of a module's path that say nothing about which tensor it is.
-const WRAPPERS: [&str; 4] = ["model", "language", "text", "llm"];
-
 /// Letter case, separators and leading zeros don't matter: `Layer_07` is `layer.7.out`.
 pub(crate) fn recognise(name: &str) -> Option<Slot> {
     let lower = name.to_ascii_lowercase();
-    if let Some(top_k) = side::top_k_name(&lower) {
-        return Some(Slot::TopK(top_k));
+    if let Some(file) = SideFile::named(&lower) {
+        return Some(Slot::Side(file));
     }
     let words = words(&lower);
     let (decode, words) = words.strip_prefix(&["decode"]).map_or((false, &words[..]), |rest| (true, rest));
-    let words = &words[words.iter().take_while(|word| WRAPPERS.contains(word)).count()..];
+    let is_wrapper = |word: &&&str| TABLE.wrappers.iter().any(|wrapper| wrapper == *word);
+    let words = &words[words.iter().take_while(is_wrapper).count()..];
     let index = words.iter().find_map(|word| word.parse::<u16>().ok()).map_or(0, usize::from);
-    let form: Vec<&str> = words.iter().map(|&word| if word.parse::<u16>().is_ok() { "#" } else { word }).collect();
-    if form == ["deepstack"] && !decode {
-        return Some(Slot::Deepstack);
+    match form(words).as_str() {
+        "deepstack" if !decode => Some(Slot::Deepstack),
+        "hidden states #" => {
+            let site = index.checked_sub(1).map_or(Site::Embed, |layer| Site::Layer(layer, Part::Out));
+            Some(Slot::HiddenState(site.tap(decode)))
+        }
+        form => {
+            let site = Site::all_at(index)[*SITE_OF_FORM.get(form)?];
+            (!decode || site.is_per_token()).then_some(Slot::Tap(site.tap(decode)))
+        }
     }
-    let tap = site(&form.join(" "), index).filter(|site| !decode || site.is_per_token())?.tap(decode);
-    Some(if form == ["hidden", "states", "#"] { Slot::HiddenState(tap) } else { Slot::Tap(tap) })
+}
+
+/// The form of every name and alias, and the place of its site in [`Site::all_at`].
+static SITE_OF_FORM: LazyLock<HashMap<String, usize>> = LazyLock::new(|| {
+    let mut places = HashMap::new();
+    for (place, (_, entry)) in TABLE.sites_at(0).enumerate() {
+        for name in entry.aliases.iter().chain([&entry.name]) {
+            places.insert(form(&words(&name.replace("{N}", "0"))), place);
+        }
+    }
+    places
+});
+
+/// A name's words, with `#` for each number.
+fn form(words: &[&str]) -> String {
+    let words: Vec<&str> = words.iter().map(|&word| if word.parse::<u16>().is_ok() { "#" } else { word }).collect();
+    words.join(" ")
 }
 
 /// The files of `llama-debug --save-logits`, which are named after the model.
@@ -54,66 +79,4 @@ fn words(name: &str) -> Vec<&str> {
         }
     }
     words
-}
-
-fn site(form: &str, index: usize) -> Option<Site> {
-    ours(form, index).or_else(|| llama_cpp(form, index)).or_else(|| transformers(form, index))
-}
-
-fn ours(form: &str, index: usize) -> Option<Site> {
-    Some(match form {
-        "ids" => Site::Ids,
-        "pixels" => Site::Pixels,
-        "vision embed" => Site::VisionEmbed,
-        "vision layer # out" | "vision layer #" => Site::VisionLayer(index),
-        "pooled" => Site::Pooled,
-        "deepstack #" => Site::Deepstack(index),
-        "embed" => Site::Embed,
-        "positions" => Site::Positions,
-        "layer # attn" => Site::Layer(index, Part::Attn),
-        "layer # mlp" => Site::Layer(index, Part::Mlp),
-        "layer # out" | "layer # output" | "layer #" => Site::Layer(index, Part::Out),
-        "final norm" => Site::FinalNorm,
-        "logits" => Site::Logits,
-        "argmax" | "rows argmax" => Site::Argmax,
-        _ => return None,
-    })
-}
-
-fn llama_cpp(form: &str, index: usize) -> Option<Site> {
-    Some(match form {
-        "inp tokens" => Site::Ids,
-        "pos embed" => Site::VisionEmbed,
-        "layer out #" => Site::VisionLayer(index),
-        "embd" | "inp embd" => Site::Embed,
-        "inp pos" => Site::Positions,
-        "attn out #" => Site::Layer(index, Part::Attn),
-        "ffn out #" => Site::Layer(index, Part::Mlp),
-        "l out #" => Site::Layer(index, Part::Out),
-        "result norm" => Site::FinalNorm,
-        "result output" => Site::Logits,
-        _ => return None,
-    })
-}
-
-fn transformers(form: &str, index: usize) -> Option<Site> {
-    Some(match form {
-        "input ids" => Site::Ids,
-        "pixel values" => Site::Pixels,
-        "vision model embeddings" | "vision tower embeddings" => Site::VisionEmbed,
-        "visual blocks #" | "vision model encoder layers #" | "vision tower encoder layers #" => {
-            Site::VisionLayer(index)
-        }
-        "image hidden states" | "image features" | "image embeds" | "connector" | "visual merger" => Site::Pooled,
-        "deepstack visual embeds #" | "visual deepstack merger list #" => Site::Deepstack(index),
-        "inputs embeds" | "embed tokens" => Site::Embed,
-        "position ids" => Site::Positions,
-        "hidden states #" => index.checked_sub(1).map_or(Site::Embed, |layer| Site::Layer(layer, Part::Out)),
-        "layers # self attn" | "layers # linear attn" => Site::Layer(index, Part::Attn),
-        "layers # mlp" => Site::Layer(index, Part::Mlp),
-        "layers #" | "layers # out" | "layers # output" => Site::Layer(index, Part::Out),
-        "norm" | "last hidden state" => Site::FinalNorm,
-        "lm head" => Site::Logits,
-        _ => return None,
-    })
 }

@@ -1,6 +1,6 @@
 //! Writes a diagnosis into compare's report.
 
-use layerbisect_compare::{Cause, Explanation, Report, Status, TapReport, Verdict, text};
+use layerbisect_compare::{Advice, Cause, Explanation, Report, Status, TapReport, Verdict};
 use layerbisect_dump::{Part, Site, Stage, Tap};
 
 use super::diagnosis::Diagnosis;
@@ -166,8 +166,8 @@ impl Conclusion<'_> {
                 format!("Pass --precision {0} if the port is quantised: at {0}, every step's own error is rounding.", self.lab.precision)
             }
             Verdict::Diverged => {
-                let suspects = report.next.split(text::EXPLAIN_COMMAND).next().unwrap_or_default();
-                format!("No fault in the catalogue reproduces this. {}", suspects.trim_end())
+                let suspects = report.advice().iter().filter(|advice| !matches!(advice, Advice::Explain { .. }));
+                format!("No fault in the catalogue reproduces this. {}", Advice::paragraph(suspects))
             }
             Verdict::Noise if report.argmax.is_none() || report.taps.iter().any(|tap| tap.tap.site.layer().is_some()) => {
                 "No fault in the catalogue shows under the noise either. A longer prompt and other picture sizes test more.".into()

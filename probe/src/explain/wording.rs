@@ -1,6 +1,7 @@
 //! Turns findings into the report's causes and step.
 
-use layerbisect_compare::{Cause, CauseValue, Step, text};
+use layerbisect_compare::{Cause, CauseValue, Step};
+use layerbisect_dump::words;
 use layerbisect_dump::{Part, Site};
 use tch::Kind;
 
@@ -133,8 +134,8 @@ pub fn unexplained_step(lab: &Lab, step: usize, faults: &Faults) -> Option<Step>
             rows.len(),
             left.rows.len(),
             list(&rows),
-            text::error(error),
-            text::error(noise),
+            words::relative_error(error),
+            words::relative_error(noise),
             if channels.is_empty() { "across the channels".into() } else { format!("in channels {}", list(&channels)) }
         ),
     };
@@ -165,7 +166,7 @@ fn sizes(lab: &Lab, step: usize, faults: &Faults, wrong: &[usize]) -> Option<(f6
 
 /// Rising numbers as runs, such as `0-3, 7, ...`.
 fn list(numbers: &[usize]) -> String {
-    let ranges = text::ranges(numbers);
+    let ranges = words::ranges(numbers);
     let mut runs: Vec<&str> = ranges.split(',').collect();
     if runs.len() > 6 {
         runs.splice(5..runs.len() - 1, ["..."]);

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use anyhow::{Context, Result};
-use layerbisect_compare::text::ranges;
+use layerbisect_dump::words::ranges;
 use tch::{Kind, Tensor};
 
 use super::{Edit, Fault, NormPlace, Setting, Values};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
-use layerbisect_compare::text::ranges;
+use layerbisect_dump::words::ranges;
 
 use super::{Fault, Injection, Setting, Values, all};
 use crate::models::Model;

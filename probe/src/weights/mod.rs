@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Result, bail, ensure};
-use layerbisect_compare::text::some_of;
+use layerbisect_dump::words::some_of;
 use tch::Device;
 
 use crate::checkpoint::{Checkpoint, Config};

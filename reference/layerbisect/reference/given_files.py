@@ -1,6 +1,5 @@
 """Finds the taps that `--inputs-from` needs among a dump's files."""
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,18 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._folder import FORMAT_VERSION, MANIFEST, TYPES, UNFINISHED
+from .._taps import recognise
 from .errors import InputError, blame
 from .files import read_json, regular_file
 
-# Our own names, then llama.cpp's and transformers', with dots for all separators.
-_NAMES = {
-    "ids": r"ids|inp\.tokens|input\.ids",
-    "decode.ids": r"decode\.ids",
-    "positions": r"positions|inp\.pos|position\.ids",
-    "pooled": r"pooled|image\.(?:hidden\.states|features|embeds)|connector|visual\.merger",
-    "deepstack": r"deepstack",
-    "deepstack.{}": r"(?:deepstack|deepstack\.visual\.embeds|visual\.deepstack\.merger\.list)\.?0*([0-9]+)",
-}
+_WANTED = ("ids", "decode.ids", "positions", "pooled")
 _MAX_INTEGERS = 1 << 24
 _MAX_ENTRIES = 100_000
 _MAX_FLOATS = 1 << 29
@@ -50,8 +42,8 @@ def _check_folder(path: Path) -> None:
 
 
 def _tap(name: str) -> str | None:
-    name = re.sub(r"^((model|language|text|llm)\.)*", "", re.sub("[_/-]", ".", name.lower()))
-    return next((tap.format(*found.groups()) for tap in _NAMES if (found := re.fullmatch(_NAMES[tap], name))), None)
+    tap = recognise(name)
+    return tap if tap and (tap in _WANTED or tap.startswith("deepstack")) else None
 
 
 def _read_file(file: Path) -> Iterator[tuple[str, np.ndarray]]:

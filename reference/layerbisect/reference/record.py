@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._taps import TapSet, is_top_k, site
+from .._taps import TapSet, site, tap_of
 from .._writer import Writer
 from .errors import InputError
 from .pictures import Picture
@@ -21,7 +21,7 @@ class Record(Writer):
         self.token_ids: set[int] = set()  # those whose text the manifest gives
 
     def take(self, tap: str, values: Tensor) -> None:
-        if (tap.replace(site(tap), "argmax") if is_top_k(tap) else tap) not in self.taps:
+        if tap_of(tap) not in self.taps:
             return
         refuse_non_finite(tap, values)
         self.append(tap, values.float() if values.is_floating_point() else values.int())

@@ -4,7 +4,7 @@ use layerbisect_dump::{Part, Site, Tap};
 use maud::{Markup, html};
 
 use crate::render::sentences::{median, worst};
-use crate::text;
+use crate::words;
 use crate::{RowKind, TapReport};
 
 const WIDTH: f64 = 1040.0;
@@ -74,7 +74,7 @@ fn mark(tap: &TapReport, column: f64, axes: &Axes) -> Markup {
         g class=(tap.status) {
             title {
                 (tap.tap) ": " (tap.status) "\nmedian " (median(tap)) ", max " (worst(tap))
-                ", floor " (text::error(tap.floor))
+                ", floor " (words::relative_error(tap.floor))
             }
             rect x=(axes.x(column)) y=(TOP) width=(tenths(axes.step)) height=(BOTTOM - TOP) {}
             line x1=(x) x2=(x) y1=(dot) y2=(top) {}

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::{chart, summary};
 use crate::render::{gate, sentences};
-use crate::text::{self, count};
+use crate::words::{self, count};
 use crate::{Agreement, Report, TapReport};
 
 const LISTED_FLIPS: usize = 20;
@@ -35,7 +35,7 @@ fn tap_table(taps: &[&TapReport]) -> Markup {
                     td { (tap.tap) }
                     td { (sentences::median(tap)) }
                     td { (sentences::worst(tap)) }
-                    td { (text::error(tap.floor)) }
+                    td { (words::relative_error(tap.floor)) }
                     td class=(tap.status) { (tap.status) }
                 }
             }

@@ -4,7 +4,7 @@ use layerbisect_dump::Stage;
 use maud::{Markup, html};
 
 use crate::render::{gate, printable, sentences};
-use crate::text::{self, some_of, tap_list};
+use crate::words::{self, some_of, tap_list};
 use crate::{Cause, Report, Status};
 
 /// A longer prompt is cut. Its tokens still show on hover.
@@ -104,7 +104,7 @@ fn prompt_text(prompt: &str) -> String {
     let text = shown.lines().map(printable).collect::<Vec<_>>().join("\n");
     match prompt.chars().count().saturating_sub(PROMPT_CHARS) {
         0 => text,
-        cut => format!("{text}… ({} more)", text::count(cut, "character")),
+        cut => format!("{text}… ({} more)", words::count(cut, "character")),
     }
 }
 

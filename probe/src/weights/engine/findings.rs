@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use layerbisect_compare::text;
+use layerbisect_dump::words;
 
 use super::names::without_layer;
 
@@ -33,6 +33,6 @@ impl Findings {
 fn name(pattern: &str, layers: &[Option<usize>]) -> String {
     let mut numbers: Vec<usize> = layers.iter().flatten().copied().collect();
     numbers.sort_unstable();
-    let ranges = text::ranges(&numbers);
+    let ranges = words::ranges(&numbers);
     pattern.replace("{N}", &if numbers.len() == 1 { ranges } else { format!("{{{ranges}}}") })
 }

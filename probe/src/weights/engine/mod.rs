@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use layerbisect_compare::text::some_of;
+use layerbisect_dump::words::some_of;
 use tch::{Kind, Tensor};
 
 use super::files::Stored;
