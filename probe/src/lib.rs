@@ -2,13 +2,13 @@
 //!
 //! The interface is the `probe` program. This is a library only so that the fuzzer can link it.
 
+mod backend;
 #[cfg(any(test, fuzzing))]
 pub mod bad_input;
 mod checkpoint;
 mod cli;
 mod commands;
 mod device;
-mod explain;
 mod faults;
 mod geometry;
 mod inputs;

@@ -30,6 +30,10 @@ pub fn sum_last(tensor: &Tensor, keep_axis: bool) -> Tensor {
     tensor.sum_dim_intlist(-1, keep_axis, None::<Kind>)
 }
 
+pub fn to_array(rows: &Tensor) -> ndarray::Array2<f32> {
+    ndarray::Array2::from_shape_vec((row_count(rows), rows.size()[1] as usize), to_host(rows)).expect("a matrix")
+}
+
 pub fn from_array(rows: &ndarray::Array2<f32>, device: Device) -> Tensor {
     let values = rows.as_standard_layout();
     let shape = [rows.nrows() as i64, rows.ncols() as i64];

@@ -131,6 +131,7 @@ fn small_picture() -> Picture {
 fn run(healthy: &Model, faults: &Faults, chat: Option<Chat>) -> Result<()> {
     let (model, pictures, taps) = (&faults.model(healthy), vec![small_picture()], TapSet::default());
     let request = Request { prompt: "Hi".into(), raw: false, slices: false, pictures, video: None, chat };
-    let forward = Forward { model, faults, rounding: Rounding::EXACT, chunk: 0, ending: Some(Ending::LastLogits) };
+    let forward =
+        Forward { model, hooks: faults, rounding: Rounding::EXACT, chunk: 0, ending: Some(Ending::LastLogits) };
     forward.run(&Feed::from_request(model, &request, faults, 1)?, None, &mut Recorder::new(None, &taps)).map(drop)
 }

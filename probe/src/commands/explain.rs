@@ -4,10 +4,11 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use layerbisect_compare::{Pair, Side, compare, emit};
+use layerbisect_compare::{Explanation, Pair, Side, compare, emit};
+use layerbisect_explain::{Repro, needs_replays};
 
+use crate::backend::explain;
 use crate::cli::Cli;
-use crate::explain::explain;
 
 pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
     let pair = Pair::open(reference, ours, &cli.compare)?;
@@ -31,6 +32,12 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
 
     let findings = model.engine_weights.iter().flat_map(|weights| &weights.findings);
     report.notices.extend(findings.map(|finding| format!("In the engine's weights, {finding}.")));
-    explain(&model, &pair, &mut report, cli.repro.as_deref())?;
+    let repro = cli.repro.as_deref().map(|folder| Repro::new(folder, &pair)).transpose()?;
+    if needs_replays(&report) {
+        explain(&model, &pair, &mut report, repro.as_ref())?;
+    } else {
+        report.explanation = Some(Explanation::default());
+        report.notices.extend(repro.map(|_| Repro::NOTHING_WRITTEN.to_owned()));
+    }
     emit(&report, &cli.compare)
 }

@@ -77,7 +77,11 @@ impl<'a> Job<'a> {
         let source = cli.input.inputs_from.as_deref().map(|path| open_source(path, args)).transpose()?;
         let healthy = healthy_model(cli, models)?;
         check_taps(&args.taps, healthy)?;
-        let faults = Faults(args.fault.iter().map(|flag| flag.resolve(healthy, args.chunk)).collect::<Result<_>>()?);
+        let mut faults =
+            Faults(args.fault.iter().map(|flag| flag.resolve(healthy, args.chunk)).collect::<Result<_>>()?);
+        if uses_prefix_cache(args, &faults) {
+            faults.use_real_prefix_cache();
+        }
         let mut model = faults.model(healthy);
         match model.vision.as_mut().and_then(|vision| vision.tower.padding.as_mut()) {
             Some(mask) => *mask = args.tower_mask,
@@ -128,9 +132,14 @@ impl<'a> Job<'a> {
     fn serve(&self, cache: &mut PrefixCache, recorder: &mut Recorder) -> Result<(Vec<Outcome>, Option<Difference>)> {
         let Self { cli, model, faults, .. } = self;
         let (args, count) = (&cli.run, cli.run.repeat.unwrap_or(1));
-        let forward =
-            Forward { model, faults, rounding: Rounding::to(args.dtype), chunk: args.chunk, ending: ending(cli) };
-        let mut cache = (args.prefix_cache || faults.edits_cache_key()).then_some(cache);
+        let forward = Forward {
+            model,
+            hooks: faults,
+            rounding: Rounding::to(args.dtype),
+            chunk: args.chunk,
+            ending: ending(cli),
+        };
+        let mut cache = uses_prefix_cache(args, faults).then_some(cache);
         let mut send = |request: Option<&Request>, recorder: &mut Recorder| {
             let start = Instant::now();
             let feed = request.map(|request| Feed::from_request(model, request, faults, args.decode)).transpose()?;
@@ -168,6 +177,10 @@ impl<'a> Job<'a> {
             (self.cli.model.downsample.clone(), self.faults.to_string(), *dtype, *chunk, *tower_mask, *rows_argmax);
         (dump.is_none() && self.request.is_some()).then_some(settings)
     }
+}
+
+fn uses_prefix_cache(args: &RunArgs, faults: &Faults) -> bool {
+    args.prefix_cache || faults.edits_cache_key()
 }
 
 fn is_timed(cli: &Cli) -> bool {

@@ -1,16 +1,12 @@
-//! Applies a set of faults at each point of a run.
+//! A set of faults, and the model that they make of a healthy one.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use anyhow::{Context, Result};
 use layerbisect_dump::words::ranges;
-use tch::{Kind, Tensor};
 
 use super::{Edit, Fault, NormPlace, Setting, Values};
-use crate::geometry::Size;
-use crate::inputs::{Crop, Layout, Packing, Picture, Position};
-use crate::layers::{DecoderLayer, LayerCache, Mixer};
+use crate::layers::{DecoderLayer, Mixer};
 use crate::models::{Model, Vision};
 
 #[derive(Clone)]
@@ -22,12 +18,7 @@ pub struct Injection {
 }
 
 impl Injection {
-    /// For a fault in the norms, the final norm counts as the layer after the last.
-    pub fn final_norm(&self, model: &Model) -> Option<usize> {
-        matches!(self.fault.edit, Edit::Norm(_)).then_some(model.text.layers.len())
-    }
-
-    fn covers(&self, layer: usize) -> bool {
+    pub(super) fn covers(&self, layer: usize) -> bool {
         self.layers.as_ref().is_none_or(|layers| layers.contains(&layer))
     }
 }
@@ -68,19 +59,11 @@ impl Faults {
         Self([&self.0[..], &more.0].concat())
     }
 
-    pub fn without(&self, index: usize) -> Self {
-        Self([&self.0[..index], &self.0[index + 1..]].concat())
-    }
-
-    pub fn other_than(&self, injection: &Injection) -> Self {
-        self.those(|other| other.to_string() != injection.to_string())
-    }
-
     pub fn those(&self, keep: impl Fn(&Injection) -> bool) -> Self {
         Self(self.0.iter().filter(|injection| keep(injection)).cloned().collect())
     }
 
-    fn edits(&self) -> impl Iterator<Item = (Edit, &Injection)> {
+    pub(super) fn edits(&self) -> impl Iterator<Item = (Edit, &Injection)> {
         self.0.iter().map(|injection| (injection.fault.edit, injection))
     }
 
@@ -104,123 +87,15 @@ impl Faults {
         model
     }
 
-    pub fn picture(&self, mut picture: Picture) -> Picture {
-        for (edit, _) in self.edits() {
-            if let Edit::Picture(edit) = edit {
-                edit(&mut picture);
-            }
-        }
-        picture
-    }
-
-    pub fn layout(&self, mut layout: Layout, unit: i64) -> Layout {
-        for (edit, _) in self.edits() {
-            if let Edit::Layout(edit) = edit {
-                edit(&mut layout, unit);
-            }
-        }
-        layout
-    }
-
-    pub fn ids(&self, mut ids: Vec<i64>, model: &Model) -> Result<Vec<i64>> {
-        for (edit, Injection { fault, setting, .. }) in self.edits() {
-            if let Edit::Ids(edit) = edit {
-                edit(&mut ids, model, *setting)
-                    .with_context(|| format!("--fault {} finds nothing to change in this prompt", fault.id))?;
-            }
-        }
-        Ok(ids)
-    }
-
-    pub fn pixels(&self, pixels: Tensor, packing: Packing, grids: &[Size]) -> Tensor {
-        self.edits().fold(pixels, |pixels, (edit, injection)| {
-            let Edit::Patches(edit) = edit else { return pixels };
-            let (patch, counts) = (packing.patch(), grids.iter().map(|grid| grid.area()).collect::<Vec<_>>());
-            let crops = packing.patches(&pixels).unflatten(1, [3, -1, patch, patch]).split_with_sizes(counts, 0);
-            let edited = crops.into_iter().zip(grids).map(|(crop, &grid)| edit(crop, grid, packing, injection.setting));
-            let edited = Tensor::cat(&edited.map(|crop| crop.flatten(0, -1)).collect::<Vec<_>>(), 0);
-            // Cutting a tensor of indices into patches tells where each value of a patch goes back to.
-            let indices = Tensor::arange(pixels.numel() as i64, (Kind::Int64, pixels.device())).view_as(&pixels);
-            edited.index_copy(0, &packing.patches(&indices).flatten(0, -1), &edited).view_as(&pixels)
-        })
-    }
-
-    /// The positions that `layer` uses, or with `None` those of the `positions` tap, which the layers start from.
-    pub fn positions(
-        &self,
-        positions: &[Position],
-        layer: Option<usize>,
-        prompt: usize,
-        crops: &[Crop],
-    ) -> Vec<Position> {
-        let mut positions = positions.to_vec();
-        for (edit, injection) in self.edits() {
-            let acts =
-                layer.map_or(injection.layers.is_none(), |layer| injection.layers.is_some() && injection.covers(layer));
-            if let (Edit::Positions(edit), true) = (edit, acts) {
-                edit(&mut positions, prompt, crops, injection.setting);
-            }
-        }
-        positions
-    }
-
-    pub fn image_rows(&self, pooled: &Tensor) -> Tensor {
-        self.edits().fold(pooled.shallow_clone(), |rows, (edit, injection)| match edit {
-            Edit::ImageRows(_, edit) => edit(rows, injection.setting),
-            _ => rows,
-        })
-    }
-
-    pub fn deepstack(&self, layer: usize, added: Tensor) -> Tensor {
-        self.edits().fold(added, |added, (edit, injection)| match edit {
-            Edit::Deepstack(edit) if injection.covers(layer) => edit(added, injection.setting),
-            _ => added,
-        })
-    }
-
-    /// The chunk sizes that cache faults impose.
-    pub fn chunk_sizes(&self) -> impl Iterator<Item = usize> {
-        self.edits().filter(|(edit, _)| matches!(edit, Edit::Cache(..))).map(|(_, cache)| cache.setting.number as usize)
-    }
-
-    /// Called for each layer before the chunk that starts at `row`.
-    pub fn start_chunk(&self, row: usize, layer: usize, cache: &mut LayerCache) {
-        for (edit, injection) in self.edits() {
-            if let Edit::Cache(_, edit) = edit
-                && injection.covers(layer)
-                && row.is_multiple_of(injection.setting.number as usize)
-            {
-                edit(cache);
-            }
-        }
-    }
-
-    /// How many rows a fault in restoring a prefix wants to come from a cache.
-    pub fn restored_rows(&self) -> Option<usize> {
-        self.edits().find(|(edit, _)| matches!(edit, Edit::Restore(_))).map(|(_, fault)| fault.setting.number as usize)
-    }
-
-    /// What `layer` goes on with after a hit in a prefix cache.
-    pub fn restored(&self, layer: usize, mut cache: LayerCache) -> LayerCache {
-        for (edit, injection) in self.edits() {
-            if let (Edit::Restore(edit), true) = (edit, injection.covers(layer)) {
-                edit(&mut cache);
-            }
-        }
-        cache
-    }
-
     pub fn edits_cache_key(&self) -> bool {
         self.edits().any(|(edit, _)| matches!(edit, Edit::CacheKey(_)))
     }
 
-    pub fn cache_key(&self, mut pictures: u64) -> u64 {
-        for (edit, _) in self.edits() {
-            if let Edit::CacheKey(edit) = edit {
-                edit(&mut pictures);
-            }
+    /// A fault in restoring a prefix pretends that its number of rows came from a cache. With a real one, it needn't.
+    pub fn use_real_prefix_cache(&mut self) {
+        for injection in self.0.iter_mut().filter(|injection| matches!(injection.fault.edit, Edit::Restore(_))) {
+            injection.setting.number = 0.0;
         }
-        pictures
     }
 }
 

@@ -1,6 +1,7 @@
 //! Mistakes that ports have shipped, injected from outside: the layers and models know nothing of them.
 
 mod catalogue;
+mod hooks;
 mod inject;
 mod listing;
 mod needs;
@@ -8,7 +9,7 @@ mod parse;
 
 use tch::Tensor;
 
-pub use catalogue::all;
+pub use catalogue::{all, named};
 pub use inject::{Faults, Injection};
 pub use listing::{as_markdown, as_text};
 use needs::Need;
@@ -127,6 +128,16 @@ impl Fault {
             Edit::Restore(_) => those(&|layer| matches!(layer.mixer, Mixer::Delta(_))),
             _ => Vec::new(),
         }
+    }
+
+    /// Such a fault may change the crops' grids, which every later step depends on.
+    pub fn shapes_pictures(&self) -> bool {
+        matches!(self.edit, Edit::Picture(_) | Edit::Layout(_))
+    }
+
+    /// For a fault in the norms, the final norm counts as the layer after the last.
+    pub fn final_norm(&self, model: &Model) -> Option<usize> {
+        matches!(self.edit, Edit::Norm(_)).then_some(model.text.layers.len())
     }
 
     /// `chunk` is the run's chunk size, or 0.

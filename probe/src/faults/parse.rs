@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use layerbisect_dump::words::ranges;
 
-use super::{Fault, Injection, Setting, Values, all};
+use super::{Fault, Injection, Setting, Values, named};
 use crate::models::Model;
 
 /// What the flag says, before there is a model to check it against.
@@ -31,7 +31,7 @@ impl FromStr for FaultFlag {
         let (text, layers) = split(text, '@');
         let (text, value) = split(text, '=');
         let (id, form) = split(text, ':');
-        let fault = all().find(|fault| fault.id == id).ok_or(format!("there is no fault `{id}`; see --list-faults"))?;
+        let fault = named(id).ok_or(format!("there is no fault `{id}`; see --list-faults"))?;
         Ok(Self {
             fault,
             form: form.map(|form| choose(form, fault.forms, &format!("{id} has no form"))).transpose()?,
@@ -56,7 +56,7 @@ impl FaultFlag {
         });
         let injection = Injection { fault: self.fault, setting, layers };
         if let Some(layers) = &injection.layers {
-            let possible: Vec<usize> = possible.into_iter().chain(injection.final_norm(model)).collect();
+            let possible: Vec<usize> = possible.into_iter().chain(self.fault.final_norm(model)).collect();
             let count = model.text.layers.len().max(possible.last().map_or(0, |last| last + 1));
             ensure!(!possible.is_empty(), "--fault {id} is not in any one layer; leave out the @LAYERS");
             ensure!(

@@ -4,8 +4,7 @@ use anyhow::{Context, Result, ensure};
 use layerbisect_dump::{Dump, Site};
 use tch::Tensor;
 
-use super::Prompt;
-use crate::faults::Faults;
+use super::{Hooks, Prompt};
 use crate::inputs::{Position, Request, continue_positions};
 use crate::models::{Features, Model};
 use crate::progress::note;
@@ -21,15 +20,15 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn from_request(model: &Model, request: &Request, faults: &Faults, steps: usize) -> Result<Self> {
-        let prompt = Prompt::prepare(model, request, faults)?;
+    pub fn from_request(model: &Model, request: &Request, hooks: &dyn Hooks, steps: usize) -> Result<Self> {
+        let prompt = Prompt::prepare(model, request, hooks)?;
         check_ids(model, &prompt.ids, steps)?;
         Ok(Self { positions: prompt.positions(model, steps), prompt, features: None, decode_ids: Vec::new() })
     }
 
-    pub fn from_dump(model: &Model, dump: &Dump, faults: &Faults, steps: usize) -> Result<Self> {
+    pub fn from_dump(model: &Model, dump: &Dump, hooks: &dyn Hooks, steps: usize) -> Result<Self> {
         let given = dump.ids(Site::Ids).context("it has no `ids`")?;
-        let ids = faults.ids(given.clone(), model)?;
+        let ids = hooks.ids(given.clone(), model)?;
         ensure!(
             ids.len() <= given.len() || dump.tensor(Site::Positions).is_none(),
             "--fault adds ids, for which it has no positions; give the request itself"

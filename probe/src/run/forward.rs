@@ -6,8 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::prefix_cache::{Key, Prefix};
 use super::timing::Stopwatch;
-use super::{Ending, Feed, Prefill, PrefixCache, Recorder, Sequence, TextRun, Timing};
-use crate::faults::Faults;
+use super::{Ending, Feed, Hooks, Prefill, PrefixCache, Recorder, Sequence, TextRun, Timing};
 use crate::inputs::Position;
 use crate::layers::Taps;
 use crate::models::{Features, Model};
@@ -15,9 +14,8 @@ use crate::progress;
 use crate::rounding::Rounding;
 
 pub struct Forward<'a> {
-    /// With the faults' edits already made.
     pub model: &'a Model,
-    pub faults: &'a Faults,
+    pub hooks: &'a dyn Hooks,
     pub rounding: Rounding,
     pub chunk: usize,
     /// The least that the caller needs of the text model, whatever is dumped.
@@ -51,9 +49,9 @@ impl Forward<'_> {
     /// Stops after the last stage that is wanted.
     pub fn run(&self, feed: &Feed, cache: Option<&mut PrefixCache>, recorder: &mut Recorder) -> Result<Outcome> {
         let (stopwatch, rows) = (Stopwatch::start(self.model.device), feed.prompt.ids.len());
-        let positions = &self.faults.positions(&feed.positions, None, rows, &feed.prompt.crops);
+        let positions = &self.hooks.positions(&feed.positions, None, rows, &feed.prompt.crops);
         let (sequence, ending) =
-            (Sequence::new(self.model, self.faults, &feed.prompt, positions), self.ending_for(recorder));
+            (Sequence::new(self.model, self.hooks, &feed.prompt, positions), self.ending_for(recorder));
         let mut pass =
             Pass { forward: self, feed, positions, sequence, recorder, stopwatch, outcome: Outcome::default() };
         let Some(ending) = ending else {
@@ -63,7 +61,7 @@ impl Forward<'_> {
 
         let mut text = self.model.text.clone();
         text.fit_length(&positions[..rows]);
-        let mut run = TextRun::new(&text, self.faults, self.rounding, 0..text.layers.len(), ending);
+        let mut run = TextRun::new(&text, self.hooks, self.rounding, 0..text.layers.len(), ending);
         match cache {
             Some(cache) => pass.prefill_through(cache, &mut run)?,
             None => run.prefill(&pass.prompt_rows(true)?, self.chunk, pass.recorder)?,
@@ -104,7 +102,7 @@ impl Pass<'_, '_> {
     }
 
     fn image_features(&mut self, needed: bool) -> Result<Option<Features>> {
-        let (&Forward { model, faults, rounding, .. }, prompt) = (self.forward, &self.feed.prompt);
+        let (&Forward { model, hooks, rounding, .. }, prompt) = (self.forward, &self.feed.prompt);
         let (recorder, timing) = (&mut *self.recorder, &mut self.outcome.timing);
         timing.preprocess += self.stopwatch.lap();
         if let Some(given) = &self.feed.features {
@@ -122,7 +120,7 @@ impl Pass<'_, '_> {
         if !runs && !recorder.wants(Site::Pixels) {
             return Ok(None);
         }
-        let pixels = prompt.pixels(model, faults).context("the prompt has crops but no picture")?;
+        let pixels = prompt.pixels(model, hooks).context("the prompt has crops but no picture")?;
         recorder.pixels(&pixels)?;
         timing.preprocess += self.stopwatch.lap();
         recorder.progress = progress::bar("tower", tower.blocks.len());
@@ -133,8 +131,8 @@ impl Pass<'_, '_> {
 
     /// A miss is cut where a hit resumes, so that both run the same kernels on the last row and agree to the bit.
     fn prefill_through(&mut self, cache: &mut PrefixCache, run: &mut TextRun) -> Result<()> {
-        let (&Forward { faults, chunk, .. }, prompt) = (self.forward, &self.feed.prompt);
-        let (rows, pictures) = (prompt.ids.len(), faults.cache_key(prompt.digest_of_pictures()));
+        let (&Forward { hooks, chunk, .. }, prompt) = (self.forward, &self.feed.prompt);
+        let (rows, pictures) = (prompt.ids.len(), hooks.cache_key(prompt.digest_of_pictures()));
         let key = Key { ids: prompt.ids.clone(), positions: self.positions[..rows].to_vec(), pictures };
         let prefix = match cache.take().filter(|prefix| prefix.key == key) {
             Some(prefix) => {

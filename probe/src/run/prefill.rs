@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use tch::Tensor;
 
-use super::Prompt;
-use crate::faults::Faults;
+use super::{Hooks, Prompt};
 use crate::inputs::Position;
 use crate::models::Model;
 use crate::rounding::Rounding;
@@ -30,23 +29,23 @@ impl Prefill {
 /// What is known of the prompt's rows and the decode steps' before any layer runs.
 pub struct Sequence<'a> {
     model: &'a Model,
-    faults: &'a Faults,
+    hooks: &'a dyn Hooks,
     image_rows: Vec<i64>,
     positions_by_layer: Vec<Vec<Position>>,
 }
 
 impl<'a> Sequence<'a> {
     /// `positions` are those of the `positions` taps.
-    pub fn new(model: &'a Model, faults: &'a Faults, prompt: &Prompt, positions: &[Position]) -> Self {
-        let inside = |layer| faults.positions(positions, Some(layer), prompt.ids.len(), &prompt.crops);
+    pub fn new(model: &'a Model, hooks: &'a dyn Hooks, prompt: &Prompt, positions: &[Position]) -> Self {
+        let inside = |layer| hooks.positions(positions, Some(layer), prompt.ids.len(), &prompt.crops);
         let positions_by_layer = (0..model.text.layers.len()).map(inside).collect();
-        Self { model, faults, image_rows: model.image_rows(&prompt.ids), positions_by_layer }
+        Self { model, hooks, image_rows: model.image_rows(&prompt.ids), positions_by_layer }
     }
 
     /// The tokens' embeddings. If they start with the prompt, `pooled` replaces its image rows.
     pub fn embed(&self, ids: &[i64], pooled: Option<&Tensor>, rounding: Rounding) -> Tensor {
         let rows = self.model.text.embedding.rows(ids, rounding);
-        pooled.map_or(rows.shallow_clone(), |pooled| self.put_image_rows(&rows, &self.faults.image_rows(pooled)))
+        pooled.map_or(rows.shallow_clone(), |pooled| self.put_image_rows(&rows, &self.hooks.image_rows(pooled)))
     }
 
     /// `hidden` as the rows from `first` on. Deepstack sets go only with rows that start with the prompt.
@@ -54,7 +53,7 @@ impl<'a> Sequence<'a> {
         let rows = first..first + row_count(&hidden);
         let on_device =
             |positions: &Vec<Position>| table(positions[rows.clone()].as_flattened(), &hidden).view([-1, 3]);
-        let spread = |(layer, set)| self.faults.deepstack(layer, self.put_image_rows(&hidden.zeros_like(), set));
+        let spread = |(layer, set)| self.hooks.deepstack(layer, self.put_image_rows(&hidden.zeros_like(), set));
         Prefill {
             positions: self.positions_by_layer.iter().map(on_device).collect(),
             deepstack: deepstack.iter().enumerate().map(spread).collect(),

@@ -5,8 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use anyhow::{Context, Result, ensure};
 use tch::Tensor;
 
-use super::prompt_text;
-use crate::faults::Faults;
+use super::{Hooks, prompt_text};
 use crate::geometry::Size;
 use crate::inputs::{Crop, Layout, Picture, Position, PositionScheme, Request, Video, continue_positions};
 use crate::models::{Model, Vision};
@@ -32,18 +31,18 @@ pub(super) struct View {
 }
 
 impl Prompt {
-    pub fn prepare(model: &Model, request: &Request, faults: &Faults) -> Result<Self> {
+    pub fn prepare(model: &Model, request: &Request, hooks: &dyn Hooks) -> Result<Self> {
         let mut views = Vec::new();
         if request.all_pictures().next().is_some() {
             let refusal = || format!("this {} model reads only text; pass no picture or video", model.architecture);
             let vision = model.vision.as_ref().with_context(refusal)?;
-            views = picture_views(vision, request, faults)?;
+            views = picture_views(vision, request, hooks)?;
             if let Some(video) = &request.video {
-                views.extend(video_views(model, video, request, faults)?);
+                views.extend(video_views(model, video, request, hooks)?);
             }
         }
         let ids = prompt_text::tokenise(model, request, &views)?;
-        Self { ids: Vec::new(), crops: Vec::new(), views }.with_ids(faults.ids(ids, model)?, model)
+        Self { ids: Vec::new(), crops: Vec::new(), views }.with_ids(hooks.ids(ids, model)?, model)
     }
 
     /// A prompt whose pictures are unknown.
@@ -80,11 +79,11 @@ impl Prompt {
     }
 
     /// The `pixels` tap, if there is a picture.
-    pub fn pixels(&self, model: &Model, faults: &Faults) -> Option<Tensor> {
+    pub fn pixels(&self, model: &Model, hooks: &dyn Hooks) -> Option<Tensor> {
         let vision = model.vision.as_ref().filter(|_| !self.views.is_empty())?;
         let crops: Vec<_> = self.views.iter().flat_map(|view| view.crops(vision)).collect();
         let packing = vision.tower.packing;
-        Some(faults.pixels(packing.pack(&crops).contiguous(), packing, &self.grids()).to_device(model.device))
+        Some(hooks.pixels(packing.pack(&crops).contiguous(), packing, &self.grids()).to_device(model.device))
     }
 
     /// Of the prompt and of `steps` decode steps.
@@ -106,21 +105,21 @@ impl View {
     }
 }
 
-fn picture_views(vision: &Vision, request: &Request, faults: &Faults) -> Result<Vec<View>> {
+fn picture_views(vision: &Vision, request: &Request, hooks: &dyn Hooks) -> Result<Vec<View>> {
     let view = |(number, picture): (usize, &Picture)| {
-        let (processor, picture) = (&vision.processor, faults.picture(picture.clone()));
-        let layout = faults.layout(processor.layout(picture.size(), request.slices)?, processor.unit());
+        let (processor, picture) = (&vision.processor, hooks.picture(picture.clone()));
+        let layout = hooks.layout(processor.layout(picture.size(), request.slices)?, processor.unit());
         let text = processor.expand(number, &layout);
         Ok(View { number, frames: vec![picture], times: Vec::new(), layout, is_video: false, text })
     };
     request.pictures.iter().enumerate().map(view).collect()
 }
 
-fn video_views(model: &Model, video: &Video, request: &Request, faults: &Faults) -> Result<Vec<View>> {
+fn video_views(model: &Model, video: &Video, request: &Request, hooks: &dyn Hooks) -> Result<Vec<View>> {
     let (vision, processor) = model.video_processor()?;
     let video =
-        Video { frames: video.frames.iter().map(|frame| faults.picture(frame.clone())).collect(), ..video.clone() };
-    let layout = faults.layout(processor.layout(&video, request.slices)?, vision.processor.unit());
+        Video { frames: video.frames.iter().map(|frame| hooks.picture(frame.clone())).collect(), ..video.clone() };
+    let layout = hooks.layout(processor.layout(&video, request.slices)?, vision.processor.unit());
     let views = processor.groups(&video, &layout).into_iter().map(|group| View {
         number: request.pictures.len() + group.frames[0],
         frames: group.frames.iter().map(|&frame| video.frames[frame].clone()).collect(),

@@ -6,8 +6,7 @@ use anyhow::Result;
 use layerbisect_dump::Site;
 use tch::Tensor;
 
-use super::Prefill;
-use crate::faults::Faults;
+use super::{Hooks, Prefill};
 use crate::layers::{LayerCache, Taps};
 use crate::models::TextModel;
 use crate::rounding::Rounding;
@@ -27,7 +26,7 @@ pub enum Ending {
 
 pub struct TextRun<'a> {
     model: &'a TextModel,
-    faults: &'a Faults,
+    hooks: &'a dyn Hooks,
     rounding: Rounding,
     layers: Range<usize>,
     ending: Ending,
@@ -37,25 +36,18 @@ pub struct TextRun<'a> {
 impl<'a> TextRun<'a> {
     pub fn new(
         model: &'a TextModel,
-        faults: &'a Faults,
+        hooks: &'a dyn Hooks,
         rounding: Rounding,
         layers: Range<usize>,
         ending: Ending,
     ) -> Self {
         let caches = layers.clone().map(|_| LayerCache::default()).collect();
-        Self { model, faults, rounding, layers, ending, caches }
+        Self { model, hooks, rounding, layers, ending, caches }
     }
 
     /// Feeds a prompt in calls of at most `chunk` rows, or with 0 in one.
     pub fn prefill(&mut self, prompt: &Prefill, chunk: usize, taps: &mut dyn Taps) -> Result<()> {
-        let rows = row_count(&prompt.hidden);
-        let Some(cached) = self.faults.restored_rows().map(|cached| cached.min(rows - 1)) else {
-            return self.feed(prompt, 0..rows, chunk, taps);
-        };
-        // Such a fault shows only in a request that hits a prefix cache, so this one acts as if it did.
-        self.feed(prompt, 0..cached, chunk, taps)?;
-        self.restore(&self.save());
-        self.feed(prompt, cached..rows, chunk, taps)
+        self.feed(prompt, 0..row_count(&prompt.hidden), chunk, taps)
     }
 
     /// What the layers remember of the rows so far.
@@ -64,19 +56,19 @@ impl<'a> TextRun<'a> {
     }
 
     pub fn restore(&mut self, saved: &[LayerCache]) {
-        let restored = |(layer, saved): (usize, &LayerCache)| self.faults.restored(layer, saved.snapshot());
+        let restored = |(layer, saved): (usize, &LayerCache)| self.hooks.restored(layer, saved.snapshot());
         self.caches = self.layers.clone().zip(saved).map(restored).collect();
     }
 
     /// Feeds the next `part` of a prompt.
     pub fn feed(&mut self, prompt: &Prefill, part: Range<usize>, chunk: usize, taps: &mut dyn Taps) -> Result<()> {
         let rows = row_count(&prompt.hidden);
-        let sizes: Vec<usize> = self.faults.chunk_sizes().chain([chunk]).collect();
-        let is_cut =
-            |row: &usize| [part.start, part.end].contains(row) || sizes.iter().any(|&size| row.is_multiple_of(size));
+        let is_cut = |&row: &usize| {
+            [part.start, part.end].contains(&row) || row.is_multiple_of(chunk) || self.hooks.starts_chunk(row, rows)
+        };
         for cut in (part.start..=part.end).filter(is_cut).collect::<Vec<_>>().windows(2) {
             for (layer, cache) in self.layers.clone().zip(&mut self.caches) {
-                self.faults.start_chunk(cut[0], layer, cache);
+                self.hooks.before_chunk(cut[0], rows, layer, cache);
             }
             self.call(&prompt.rows(&(cut[0]..cut[1])), cut[1] == rows, taps)?;
         }

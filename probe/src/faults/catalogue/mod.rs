@@ -29,6 +29,21 @@ pub fn all() -> impl Iterator<Item = &'static Fault> {
     GROUPS.into_iter().flat_map(|(_, faults)| faults)
 }
 
+pub fn named(id: &str) -> Option<&'static Fault> {
+    all().find(|fault| fault.id == id)
+}
+
+impl Fault {
+    /// No replay reproduces another engine's overflow, so `--explain` names this one from NaN and Inf alone.
+    pub fn is_overflow(&self) -> bool {
+        self.id == "f16-overflow"
+    }
+
+    pub fn spares_prompt(&self) -> bool {
+        self.id == "decode-delta-lost"
+    }
+}
+
 fn activation_named(name: &str) -> Activation {
     serde_json::from_value(name.into()).expect("the catalogue lists only known activations")
 }

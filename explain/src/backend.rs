@@ -1,0 +1,87 @@
+//! What a diagnosis needs from a program that can run the model.
+
+use std::ops::Range;
+
+use layerbisect_dump::{Precision, Site, Tap};
+use ndarray::{Array2, Array3};
+
+use crate::hypothesis::{Candidates, Scoped};
+
+/// Rows x channels.
+pub type Matrix = Array2<f32>;
+
+/// How many of each row's best logits the replay of an `argmax` step gives.
+pub const TOP_LOGITS: usize = 8;
+
+/// Replays a model's steps on one port's own tensors. A step is named by its index in [`steps`](Self::steps).
+pub trait Backend {
+    /// In the order that data flows.
+    fn steps(&self) -> &[Step];
+
+    /// What the port made of the step.
+    fn observed(&self, step: usize) -> Option<Observed>;
+
+    /// What can be wrong in the step. Of two that fit equally well, the earlier is preferred.
+    fn hypotheses(&self, step: usize) -> Vec<Scoped>;
+
+    /// The step's output on the port's own input with these mistakes made, in f32 or with a draw of noise.
+    /// `None` if the dumps lack something that it needs, or the mistakes make it impossible.
+    ///
+    /// For a step that ends in `argmax`, a row is the logit of the port's choice and then the [`TOP_LOGITS`] best,
+    /// divided by the standard deviation of the row's logits. Without that, a mistake that merely shrinks all logits
+    /// would seem to explain any choice.
+    fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix>;
+
+    /// What `--repro` writes beside the step's outputs.
+    fn inputs(&self, step: usize) -> StepInputs;
+}
+
+/// A stretch of the forward between one of the port's taps and the next.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Step {
+    /// The port's tap that it starts from. `None` is the request: the pictures, or the ids and image rows.
+    pub from: Option<Site>,
+    pub to: Tap,
+    /// The text layers that it runs.
+    pub layers: Range<usize>,
+    /// The prompt's rows, and in a decode step the decoded ones too.
+    pub context: usize,
+    /// Steps of one kind run the same code on other weights, and so can have the same mistakes.
+    pub kind: usize,
+    /// About how many floating-point operations a replay takes.
+    pub cost: f64,
+}
+
+impl Step {
+    pub fn is_text(&self) -> bool {
+        self.to.site.is_per_token()
+    }
+
+    pub(crate) fn start(&self) -> String {
+        self.from.map_or("the inputs".into(), |from| from.to_string())
+    }
+}
+
+/// The port's output of a step. It may have only the last rows.
+pub enum Observed {
+    Floats { rows: Matrix, first_row: usize },
+    Tokens { chosen: Vec<i64>, first_row: usize },
+}
+
+/// Rounding errors of the size that `precision` makes. Each `index` gives other ones, and always the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Draw {
+    pub precision: Precision,
+    pub index: usize,
+}
+
+/// What a step is fed, as far as it has each.
+#[derive(Default)]
+pub struct StepInputs {
+    /// What it starts from, in the shape that the model takes.
+    pub input: Option<ndarray::ArrayD<f32>>,
+    /// 3 x rows.
+    pub positions: Option<Array2<i64>>,
+    /// Sets x image rows x channels.
+    pub deepstack: Option<Array3<f32>>,
+}

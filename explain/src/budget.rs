@@ -1,0 +1,95 @@
+//! What limits the cost of a diagnosis. Nothing here decides whether a hypothesis is named, only how many get a look.
+//!
+//! Costs are in floating-point operations, so that the same dumps get the same answer on any machine.
+
+use crate::backend::Step;
+
+/// Replays are forgotten once they hold this many values.
+pub const REMEMBERED_VALUES: usize = 128 << 20;
+
+/// How many hypotheses get their values refined, and how many are tried as rivals of the best.
+pub const FINALISTS: usize = 4;
+
+/// How many mistakes may share one step.
+pub const MOST_MISTAKES: usize = 3;
+
+/// Beside a larger mistake, the hypothesis that gains most may only be a stand-in, so this many get to start a set.
+pub const SET_STARTERS: usize = 2;
+
+/// A set is started only from a mistake that leaves less than this share of the squared error.
+pub const LEFT_BY_A_STARTER: f64 = 0.8;
+
+/// A set stops growing when a new member leaves more than this share of the squared error.
+pub const LEFT_BY_A_MEMBER: f64 = 0.6;
+
+/// After this many wrong steps that nothing explains, more would only be the same unknown bug again.
+pub const MOST_UNEXPLAINED: usize = 2;
+
+/// How many steps are searched together to break a tie.
+pub const TIE_BREAKING_STEPS: usize = 4;
+
+/// On how many of its steps a finding is tested row by row once more.
+pub const RETESTED_STEPS: usize = 3;
+
+/// In a step that looks healthy, values are refined only if the best first guess has this share of the z-score that a
+/// proof needs. Refining costs as much as the first look.
+pub const PROMISING_SHARE: f64 = 0.6;
+
+/// A residual under this excess, by the healthy replay's noise, is not worth draws of its own.
+pub const EASILY_ROUNDING: f64 = 0.7;
+
+/// A step under this excess is far more exact than its precision, so nothing can hide in it.
+pub const NOTHING_HIDDEN: f64 = 0.1;
+
+/// About how many replays one search of one step takes.
+const REPLAYS_PER_SEARCH: f64 = 100.0;
+
+/// A tower step that compare finds within its floor is replayed only if it is cheap.
+pub fn is_cheap(step: &Step) -> bool {
+    step.cost < 5e9
+}
+
+/// How many draws of noise a projection gets.
+pub fn draws(step: &Step) -> usize {
+    ((4e9 / step.cost) as usize).clamp(2, 6)
+}
+
+/// The size of each row's noise takes fewer.
+pub fn draws_for_rows(step: &Step) -> usize {
+    draws(step).div_ceil(3)
+}
+
+/// On how many of its clearest steps a value is fitted again.
+pub fn refitting_steps(step: &Step) -> usize {
+    (4e9 / step.cost).clamp(1.0, 4.0) as usize
+}
+
+/// Whether a search may try every whole number and each layer alone, which takes replays of this cost.
+pub fn allows_thorough_search(cost: f64) -> bool {
+    cost <= 1e12
+}
+
+/// What may be spent on looking under the noise of steps that seem healthy.
+#[derive(Clone, Copy)]
+pub struct Screening {
+    /// Whether nothing is known to be wrong yet. A port with one proved bug will be dumped again, and a faint second
+    /// one can wait for that.
+    pub is_clean: bool,
+}
+
+impl Screening {
+    fn cost(self) -> f64 {
+        if self.is_clean { 2e11 } else { 1e10 }
+    }
+
+    /// How many steps like this one are searched together. A clean port's text steps always get a look.
+    pub fn group_size(self, step: &Step) -> usize {
+        let affordable = (self.cost() / (REPLAYS_PER_SEARCH * step.cost)) as usize;
+        affordable.clamp(usize::from(self.is_clean && step.is_text()), 6)
+    }
+
+    /// Whether this step may be searched alone, after `spent` went on other single steps.
+    pub fn allows_single_step(self, spent: f64, step: &Step) -> bool {
+        spent + REPLAYS_PER_SEARCH * step.cost <= self.cost() / 2.0
+    }
+}

@@ -1,0 +1,24 @@
+//! Names the bug in a port by reproducing it. `docs/explain.md` gives the method.
+//!
+//! A [`Backend`] cuts the forward into steps and replays them. From there data flows one way: the replays give
+//! `residuals`, the `search` fits hypotheses to them, the `proof` decides which may be named, and the `report` puts
+//! that into words. What the search may cost is in `budget`.
+
+mod backend;
+mod budget;
+mod hypothesis;
+mod port;
+mod proof;
+mod report;
+mod residuals;
+mod search;
+#[cfg(test)]
+mod synthetic;
+
+pub use backend::{Backend, Draw, Matrix, Observed, Step, StepInputs, TOP_LOGITS};
+pub use hypothesis::{
+    Candidate, Candidates, Hypothesis, Offset, Parameter, RowCount, Scale, Scoped, Setting, Traits, Wording,
+};
+pub use port::Port;
+pub use report::{ExactCauses, Repro, exact_cause, needs_replays};
+pub use search::{Diagnosis, diagnose, is_rounding};

@@ -1,0 +1,126 @@
+//! Whether a mistake may be named. [`Claim`] has one test for each row of the table in `docs/explain.md`, in its order.
+
+mod rounding;
+#[cfg(test)]
+mod tests;
+pub mod thresholds;
+
+use std::cell::OnceCell;
+
+use layerbisect_dump::Site;
+
+use crate::budget;
+use crate::hypothesis::{Candidate, Candidates, Parameter};
+use crate::residuals::{Noise, Projection, Residuals};
+use thresholds::*;
+
+/// That the port makes one mistake in some steps, besides the `others`.
+pub struct Claim<'a> {
+    residuals: &'a Residuals<'a>,
+    steps: Vec<usize>,
+    candidate: &'a Candidate,
+    others: Candidates,
+    all: Candidates,
+    projection: OnceCell<Projection>,
+}
+
+impl<'a> Claim<'a> {
+    pub fn new(residuals: &'a Residuals, steps: &[usize], candidate: &'a Candidate, others: Candidates) -> Self {
+        let all = others.with(candidate);
+        Self { residuals, steps: steps.to_vec(), candidate, others, all, projection: OnceCell::new() }
+    }
+
+    /// The tests that the steps of a search can decide for one mistake of a set.
+    pub fn signature_is_there(&self) -> bool {
+        self.is_significant() && self.has_full_size() && self.fits_each_row()
+    }
+
+    /// One step can pass by luck, so a mistake is tested again on all the steps that it was found in.
+    /// `peers` are the steps of their kind.
+    pub fn holds_throughout(self, peers: &[usize]) -> bool {
+        let claim = self.where_explained();
+        if claim.steps.is_empty() || claim.is_no_look_alike() {
+            return true;
+        }
+        let retested = &claim.steps[..claim.steps.len().min(budget::RETESTED_STEPS)];
+        claim.leaves_steps_like_their_peers(peers)
+            && Claim::new(claim.residuals, retested, claim.candidate, claim.others.clone()).misfit_is_noise()
+    }
+
+    /// A step that is still wrong holds another bug, and says nothing about this one.
+    pub fn where_explained(mut self) -> Self {
+        self.steps.retain(|&step| self.residuals.excess(step, &self.all) <= 1.0);
+        Self { projection: OnceCell::new(), ..self }
+    }
+
+    /// Rules out a mistake that is only partly there.
+    fn has_full_size(&self) -> bool {
+        let projection = self.projection();
+        (projection.size() - 1.0).abs() <= SIZE_TOLERANCE + SIZE_STANDARD_ERRORS * projection.standard_error()
+    }
+
+    /// Rules out a tiny signature that fits by chance.
+    fn is_significant(&self) -> bool {
+        self.projection().z_score() >= Z_SCORE
+    }
+
+    /// Rules out a known mistake that mimics an unknown one on average.
+    fn fits_each_row(&self) -> bool {
+        self.misfit_is_noise() || self.is_no_look_alike()
+    }
+
+    /// Rules out mistakes that explain only a part of the error. `known` were found earlier, and `all` has those too.
+    pub fn leaves_only_rounding(residuals: &Residuals, steps: &[usize], known: &Candidates, all: &Candidates) -> bool {
+        steps.iter().all(|&step| {
+            let Some(left) = residuals.residual(step, all, Noise::Own) else { return false };
+            let is_plain = left.level() <= PLAIN_LEVEL && left.excess() <= PLAIN_EXCESS;
+            is_plain || left.excess() <= 1.0 && residuals.share_left(&[step], all, known) <= LEFT_OF_A_GROSS_ERROR
+        })
+    }
+
+    /// Rules out the small part of an unknown bug that happens to look like a known one. The port's other layers show
+    /// how much noise it really has, and the steps may not stay above that by more than the mistake took away.
+    fn leaves_steps_like_their_peers(&self, peers: &[usize]) -> bool {
+        let Some(rise) = self.residuals.rise(&self.steps, peers, &self.all) else { return true };
+        let left = self.share_left();
+        let left_above_peers = left * (1.0 - rise.powi(-2));
+        !(rise > CLEAR_RISE && left_above_peers > 1.0 - left)
+    }
+
+    /// Rules out a faint look-alike. A value that was fitted has the right size whatever the bug is, so only its shape
+    /// speaks for the mistake. That shows poorly under noise, and not at all in the few rows of decode steps.
+    /// A usual value was not free to fit.
+    pub fn fitted_value_explains_enough(&self) -> bool {
+        let (Parameter::Scale(scale), Some(&first)) = (self.candidate.parameter(), self.steps.first()) else {
+            return true;
+        };
+        match self.residuals.step(first).to {
+            to if to.site == Site::Argmax => true,
+            to if to.decode => self.is_no_look_alike(),
+            _ => scale.usual.contains(&self.candidate.setting.number) || self.share_left() <= LEFT_BY_A_FITTED_VALUE,
+        }
+    }
+
+    /// Rules out a guess between look-alikes.
+    pub fn beats(&self, rival: &Candidate) -> bool {
+        self.residuals.project(&self.steps, &self.all, &self.others.with(rival), Noise::Own).log_odds() >= RIVAL_ODDS
+    }
+
+    fn projection(&self) -> &Projection {
+        self.projection.get_or_init(|| self.residuals.project(&self.steps, &self.all, &self.others, Noise::Own))
+    }
+
+    fn share_left(&self) -> f64 {
+        self.residuals.share_left(&self.steps, &self.all, &self.others)
+    }
+
+    fn is_no_look_alike(&self) -> bool {
+        self.share_left() <= LEFT_BY_NO_LOOK_ALIKE
+    }
+
+    fn misfit_is_noise(&self) -> bool {
+        let misfit = self.projection().row_misfit;
+        let limit = ROW_MISFIT + ROW_MISFIT_DEVIATIONS * (2.0 / misfit.rows).sqrt();
+        misfit.of_noise == 0.0 || misfit.of_port / misfit.of_noise <= limit
+    }
+}

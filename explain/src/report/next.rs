@@ -1,0 +1,75 @@
+//! What the user should do next.
+
+use layerbisect_compare::{Advice, Explanation, Report, Verdict};
+use layerbisect_dump::{Part, Site, Stage};
+
+use super::ExactCauses;
+use super::causes::flag;
+use crate::port::Port;
+use crate::search::{Diagnosis, Finding};
+
+const AFTER_A_CAUSE: &str = "Make that change, dump again and compare.";
+
+impl Diagnosis<'_> {
+    /// `report` has the final verdict, and still compare's advice.
+    pub(super) fn next(&self, port: &Port, report: &Report, explanation: &Explanation, exact: &ExactCauses) -> String {
+        let (precision, has_causes) = (self.residuals.precision, !explanation.causes.is_empty());
+        let rivals: Vec<&str> = match &self.found.tie {
+            Some(tie) => tie.hypotheses.iter().map(|hypothesis| hypothesis.key.as_str()).collect(),
+            None => exact.rivals.iter().map(String::as_str).collect(),
+        };
+        if rivals.len() > 1 {
+            return format!(
+                "{} fit equally well, so none is named. Try a longer prompt or a finer precision, or dump {}.",
+                rivals.join(" and "),
+                finer_taps(port, report)
+            );
+        }
+        if let Some(finding) = &self.found.resemblance {
+            let advice = self.after_a_resemblance(finding);
+            return if has_causes { format!("{AFTER_A_CAUSE} {advice}") } else { advice };
+        }
+        let has_layer_taps = report.taps.iter().any(|tap| tap.tap.site.layer().is_some());
+        match report.verdict {
+            _ if explanation.step.is_some() => format!(
+                "No fault in the catalogue reproduces this step. `--repro DIR` writes it as a unit test; to narrow it \
+                 down, dump {}.",
+                finer_taps(port, report)
+            ),
+            _ if has_causes => AFTER_A_CAUSE.into(),
+            Verdict::Diverged if precision > report.precision => format!(
+                "Pass --precision {precision} if the port is quantised: at {precision}, every step's own error is rounding."
+            ),
+            Verdict::Diverged => {
+                let advice = report.advice().iter().filter(|advice| !matches!(advice, Advice::Explain { .. }));
+                format!("No fault in the catalogue reproduces this. {}", Advice::paragraph(advice))
+            }
+            Verdict::Noise if report.argmax.is_none() || has_layer_taps => {
+                "No fault in the catalogue shows under the noise either. A longer prompt and other picture sizes test more."
+                    .into()
+            }
+            _ => report.next.clone(),
+        }
+    }
+
+    fn after_a_resemblance(&self, finding: &Finding) -> String {
+        format!(
+            "The error at {} resembles `--fault {}`, but beside {} rounding a look-alike would fit as well, so it is not \
+             named. Try a longer prompt, a finer precision, or --weights for a quantised port.",
+            self.residuals.step(finding.steps[0]).to,
+            flag(&finding.candidate),
+            self.residuals.precision
+        )
+    }
+}
+
+/// The taps that would cut the wrong step into smaller ones.
+fn finer_taps(port: &Port, report: &Report) -> String {
+    match report.tap.map(|tap| tap.site) {
+        Some(Site::Layer(layer, _)) if !port.has(Site::Layer(layer, Part::Attn)) => {
+            format!("every layer.N.out, and layer.{layer}.attn and layer.{layer}.mlp")
+        }
+        Some(site) if site.stage() == Stage::Inputs => "pixels and the tower's taps".into(),
+        _ => "every layer.N.out".into(),
+    }
+}

@@ -1,0 +1,102 @@
+//! Describes a step that no hypothesis explains.
+
+use layerbisect_dump::words::{ranges, relative_error};
+use layerbisect_dump::{Part, Site};
+use ndarray::{ArrayView2, Axis};
+
+use crate::hypothesis::Candidates;
+use crate::port::Port;
+use crate::proof::thresholds::WRONG_ROW;
+use crate::residuals::{Noise, Residuals, norm, quantile};
+
+/// A channel stands out if its error is this many times that of the quietest quarter.
+const WRONG_CHANNEL: f32 = 2.0 * WRONG_ROW;
+
+/// Such channels are listed if they hold this share of the squared error.
+const MOST_OF_THE_ERROR: f32 = 0.8;
+
+/// `mistakes` are those that were found, and are taken out first.
+pub fn describe(
+    residuals: &Residuals,
+    port: &Port,
+    step: usize,
+    mistakes: &Candidates,
+) -> Option<layerbisect_compare::Step> {
+    let (tap, left) = (residuals.step(step).to, residuals.residual(step, mistakes, Noise::Own)?);
+    let rows: Vec<usize> = (0..left.rows.len()).filter(|&row| left.rows[row] > WRONG_ROW).collect();
+    let block = block(port, tap.site);
+    let Sizes { error, noise, channels } = Sizes::of(residuals, step, mistakes, &rows).unwrap_or_default();
+
+    let start = residuals.step(step).start();
+    let mut summary = format!("The first step whose own error is too large runs from {start} to {tap}");
+    if let Some(block) = block {
+        summary += &format!(", so the bug is in the {block} block");
+    }
+    summary += &match tap.site {
+        Site::Argmax => format!(". The choices in rows {} are no near-ties.", list(&rows)),
+        _ => format!(
+            ". {} of {} rows are wrong ({}), by {} where rounding gives {}, {}.",
+            rows.len(),
+            left.rows.len(),
+            list(&rows),
+            relative_error(error),
+            relative_error(noise),
+            if channels.is_empty() { "across the channels".into() } else { format!("in channels {}", list(&channels)) }
+        ),
+    };
+    Some(layerbisect_compare::Step { tap, block: block.map(str::to_owned), error, noise, rows, channels, summary })
+}
+
+/// The part of a layer that the step leaves the bug in. A replay goes on from each block's output that the port dumped.
+fn block(port: &Port, site: Site) -> Option<&'static str> {
+    let Site::Layer(layer, part) = site else { return None };
+    let [has_attn, has_mlp] = [Part::Attn, Part::Mlp].map(|part| port.has(Site::Layer(layer, part)));
+    match (part, has_attn, has_mlp) {
+        (Part::Attn, ..) | (Part::Out, false, true) => Some("attn"),
+        (Part::Mlp, ..) | (Part::Out, true, false) => Some("mlp"),
+        (Part::Out, true, true) => Some("residual"),
+        _ => None,
+    }
+}
+
+#[derive(Default)]
+struct Sizes {
+    /// The wrong rows' median relative error.
+    error: f64,
+    /// And what rounding gives them.
+    noise: f64,
+    /// The channels that hold the error, if only some do.
+    channels: Vec<usize>,
+}
+
+impl Sizes {
+    fn of(residuals: &Residuals, step: usize, mistakes: &Candidates, wrong: &[usize]) -> Option<Self> {
+        let (evidence, replay) = (residuals.float_evidence(step)?, residuals.replay(step, mistakes, 1)?);
+        let (exact, first) = (evidence.cut(&replay.exact), evidence.present.start);
+        let rows: Vec<usize> = if wrong.is_empty() { evidence.present.clone().collect() } else { wrong.to_vec() };
+        let typical = |difference: ArrayView2<f32>| {
+            let relative = |&row: &usize| norm(difference.row(row - first)) / norm(exact.row(row - first));
+            quantile(&rows.iter().map(relative).collect::<Vec<_>>(), 0.5)
+        };
+
+        let squares = evidence.weighed_residual(&replay.exact).mapv(|error| error * error).mean_axis(Axis(0))?.to_vec();
+        let limit = WRONG_CHANNEL.powi(2) * quantile(&squares, 0.25) as f32;
+        let mut channels: Vec<usize> = (0..squares.len()).filter(|&channel| squares[channel] > limit).collect();
+        let held: f32 = channels.iter().map(|&channel| squares[channel]).sum();
+        if held <= MOST_OF_THE_ERROR * squares.iter().sum::<f32>() {
+            channels.clear();
+        }
+        let (error, noise) = (typical((&evidence.ours() - &exact).view()), typical(evidence.cut(&replay.noise[0])));
+        Some(Self { error, noise, channels })
+    }
+}
+
+/// Rising numbers as runs, such as `0-3, 7, ...`.
+fn list(numbers: &[usize]) -> String {
+    let ranges = ranges(numbers);
+    let mut runs: Vec<&str> = ranges.split(',').collect();
+    if runs.len() > 6 {
+        runs.splice(5..runs.len() - 1, ["..."]);
+    }
+    runs.join(", ")
+}

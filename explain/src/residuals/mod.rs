@@ -1,0 +1,208 @@
+//! What is left of the port's output after a replay is taken away, measured against the noise of its precision.
+//!
+//! These are measurements only. What counts as too much is for the proof to say.
+
+mod floats;
+mod projection;
+mod replays;
+mod tokens;
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use layerbisect_dump::{Precision, Site};
+use ndarray::ArrayView1;
+
+pub use floats::{FloatEvidence, norm};
+pub use projection::{Projection, RowMisfit};
+pub use replays::Replays;
+use tokens::TokenEvidence;
+
+use crate::backend::{Draw, Matrix, Observed, Step};
+use crate::budget;
+use crate::hypothesis::Candidates;
+
+/// A replay in f32, and what some draws of the port's kind of rounding add to it.
+pub struct Replay {
+    pub exact: Rc<Matrix>,
+    pub noise: Vec<Rc<Matrix>>,
+}
+
+/// What the port's output of one step says about a replay of it.
+trait Evidence {
+    /// How badly the replay fits. Only differences mean anything.
+    fn loss(&self, replay: &Matrix) -> f64;
+
+    /// The sum of the squared errors, with each row weighed alike for every replay.
+    fn energy(&self, replay: &Matrix) -> f64;
+
+    fn residual(&self, replay: &Replay) -> Residual;
+
+    /// The residual beside `without`, projected on the way from there to `with`.
+    fn project(&self, with: &Replay, without: &Matrix) -> Projection;
+}
+
+pub struct Residual {
+    /// Each row's error in units of its noise. NaN where the port has no such row, and infinite where it isn't finite.
+    pub rows: Vec<f32>,
+    /// Only for a step that ends in `argmax`.
+    pub surprise: Option<Surprise>,
+}
+
+/// The negative log-likelihood of the port's choices, and what a healthy port's would be.
+#[derive(Clone, Copy)]
+pub struct Surprise {
+    pub of_port: f64,
+    pub expected: f64,
+}
+
+/// Whose draws of noise a measurement uses.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Noise {
+    /// The healthy replay's, which are there anyway.
+    Healthy,
+    /// New ones with the mistakes made, since a mistake can make a step noisier.
+    Own,
+}
+
+/// A step, the mistakes that act in it, and the noise.
+type Key = (usize, String, Noise);
+
+/// The residuals of one port at one precision.
+pub struct Residuals<'a> {
+    pub replays: Rc<Replays<'a>>,
+    pub precision: Precision,
+    evidence: Vec<OnceCell<Option<Box<dyn Evidence>>>>,
+    measured: RefCell<HashMap<Key, Option<Rc<Residual>>>>,
+}
+
+impl<'a> Residuals<'a> {
+    pub fn new(replays: Rc<Replays<'a>>, precision: Precision) -> Self {
+        let evidence = replays.backend.steps().iter().map(|_| OnceCell::new()).collect();
+        Self { replays, precision, evidence, measured: RefCell::default() }
+    }
+
+    pub fn step(&self, step: usize) -> &'a Step {
+        self.replays.step(step)
+    }
+
+    /// Whether the dumps hold all that a replay of the step needs.
+    pub fn can_replay(&self, step: usize) -> bool {
+        self.evidence(step).is_some()
+    }
+
+    /// Infinite if the mistakes make a replay impossible.
+    pub fn loss(&self, steps: &[usize], mistakes: &Candidates) -> f64 {
+        let loss = |step: usize| Some(self.evidence(step)?.loss(&*self.comparable(step, mistakes)?));
+        steps.iter().map(|&step| loss(step).unwrap_or(f64::INFINITY)).sum()
+    }
+
+    /// The squared error that is left in these steps; infinite if the mistakes make a replay impossible.
+    pub fn energy(&self, steps: &[usize], mistakes: &Candidates) -> f64 {
+        let energy = |step: usize| Some(self.evidence(step)?.energy(&*self.comparable(step, mistakes)?));
+        steps.iter().map(|&step| energy(step).unwrap_or(f64::INFINITY)).sum()
+    }
+
+    /// The share of the squared error beside `without` that is left beside `with`.
+    pub fn share_left(&self, steps: &[usize], with: &Candidates, without: &Candidates) -> f64 {
+        self.energy(steps, with) / self.energy(steps, without)
+    }
+
+    pub fn residual(&self, step: usize, mistakes: &Candidates, noise: Noise) -> Option<Rc<Residual>> {
+        let key = (step, self.replays.acting_in(step, mistakes).to_string(), noise);
+        let measure = || {
+            let replay = self.replay_with(step, mistakes, noise, budget::draws_for_rows(self.step(step)));
+            Some(Rc::new(self.evidence(step)?.residual(&replay?)))
+        };
+        self.measured.borrow_mut().entry(key).or_insert_with(measure).clone()
+    }
+
+    /// Whether the port is nearer to the mistakes `with` than to `without`.
+    pub fn project(&self, steps: &[usize], with: &Candidates, without: &Candidates, noise: Noise) -> Projection {
+        let of_step = |&step: &usize| {
+            let without = self.comparable(step, without)?;
+            if self.replays.exact(step, with)? == without {
+                return None;
+            }
+            let with = self.replay_with(step, with, noise, budget::draws(self.step(step)))?;
+            Some(self.evidence(step)?.project(&with, &without))
+        };
+        steps.iter().filter_map(of_step).sum()
+    }
+
+    pub fn replay(&self, step: usize, mistakes: &Candidates, draws: usize) -> Option<Replay> {
+        let exact = self.replays.exact(step, mistakes)?;
+        let draw = |index| self.replays.noise(step, mistakes, Draw { precision: self.precision, index });
+        Some(Replay { exact, noise: (0..draws).map(draw).collect::<Option<_>>()? })
+    }
+
+    /// `None` for a step that ends in `argmax`, and where the port's rows aren't those of a replay.
+    pub fn float_evidence(&self, step: usize) -> Option<FloatEvidence> {
+        let observed = self.replays.observed(step)?;
+        let Observed::Floats { rows, first_row } = &**observed else { return None };
+        let exact = self.replays.exact(step, Candidates::HEALTHY)?;
+        let present = *first_row..exact.nrows().min(first_row + rows.nrows());
+        let fits = rows.ncols() == exact.ncols() && (self.step(step).is_text() || rows.nrows() == exact.nrows());
+        if !fits || present.is_empty() {
+            return None;
+        }
+        let healthy = self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?;
+        Some(FloatEvidence::new(observed.clone(), present, &healthy, self.storage_error(step)))
+    }
+
+    fn evidence(&self, step: usize) -> Option<&dyn Evidence> {
+        let make = || -> Option<Box<dyn Evidence>> {
+            let Observed::Tokens { chosen, first_row } = &**self.replays.observed(step)? else {
+                return Some(Box::new(self.float_evidence(step)?));
+            };
+            let healthy = self.replay(step, Candidates::HEALTHY, budget::draws(self.step(step)))?;
+            let present = *first_row..healthy.exact.nrows().min(first_row + chosen.len());
+            (!present.is_empty())
+                .then(|| Box::new(TokenEvidence::new(present, &healthy, self.storage_error(step))) as _)
+        };
+        self.evidence[step].get_or_init(make).as_deref()
+    }
+
+    /// The relative error of merely storing a value. Engines leave the tower unquantised.
+    fn storage_error(&self, step: usize) -> f64 {
+        match if self.step(step).is_text() { self.precision } else { self.precision.min(Precision::Bf16) } {
+            Precision::F32 => 1e-5,
+            Precision::F16 => 3e-4,
+            Precision::Bf16 | Precision::Q8 | Precision::Q4 => 1.6e-3,
+        }
+    }
+
+    /// A replay with other mistakes may cut the pictures otherwise, and then fits nothing.
+    fn comparable(&self, step: usize, mistakes: &Candidates) -> Option<Rc<Matrix>> {
+        let healthy = self.replays.exact(step, Candidates::HEALTHY)?;
+        self.replays.exact(step, mistakes).filter(|exact| exact.dim() == healthy.dim())
+    }
+
+    fn replay_with(&self, step: usize, mistakes: &Candidates, noise: Noise, draws: usize) -> Option<Replay> {
+        let exact = self.comparable(step, mistakes)?;
+        let noise = match noise {
+            // Choices are always judged by the noise that their evidence was made with.
+            _ if self.step(step).to.site == Site::Argmax => Vec::new(),
+            Noise::Healthy => self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?.noise,
+            Noise::Own => self.replay(step, mistakes, draws)?.noise,
+        };
+        Some(Replay { exact, noise })
+    }
+}
+
+pub fn is_finite(row: ArrayView1<f32>) -> bool {
+    // Without an early exit, this compiles to vector code.
+    row.fold(true, |all, value| all & value.is_finite())
+}
+
+fn mean_square(values: &[f64]) -> f64 {
+    values.iter().map(|value| value * value).sum::<f64>() / values.len().max(1) as f64
+}
+
+/// The value with this share of the finite ones below it, or 0 if there are none.
+pub fn quantile(values: &[f32], share: f64) -> f64 {
+    let mut finite: Vec<f32> = values.iter().copied().filter(|value| value.is_finite()).collect();
+    finite.sort_unstable_by(f32::total_cmp);
+    finite.get((share * finite.len().saturating_sub(1) as f64).round() as usize).map_or(0.0, |&value| value.into())
+}

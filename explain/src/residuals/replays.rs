@@ -1,0 +1,136 @@
+//! A backend whose replays are remembered.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
+
+use indexmap::IndexMap;
+use layerbisect_dump::{Precision, Site};
+
+use crate::backend::{Backend, Draw, Matrix, Observed, Step};
+use crate::budget;
+use crate::hypothesis::{Candidate, Candidates, Scoped};
+
+/// f32's noise is drawn as bf16's and shrunk by this, to about the worst that two f32 programs differ by.
+const F32_SHARE: f32 = 1.0 / 256.0;
+
+/// A step, the mistakes that act in it, and the draw.
+type Key = (usize, String, Option<Draw>);
+
+type ByKey = IndexMap<String, Scoped>;
+
+pub struct Replays<'a> {
+    pub backend: &'a dyn Backend,
+    observed: Vec<OnceCell<Option<Rc<Observed>>>>,
+    hypotheses: Vec<OnceCell<ByKey>>,
+    remembered: RefCell<HashMap<Key, Option<Rc<Matrix>>>>,
+    remembered_values: Cell<usize>,
+    spent: Cell<f64>,
+}
+
+impl<'a> Replays<'a> {
+    pub fn new(backend: &'a dyn Backend) -> Self {
+        let steps = backend.steps();
+        Self {
+            backend,
+            observed: steps.iter().map(|_| OnceCell::new()).collect(),
+            hypotheses: steps.iter().map(|_| OnceCell::new()).collect(),
+            remembered: RefCell::default(),
+            remembered_values: Cell::new(0),
+            spent: Cell::new(0.0),
+        }
+    }
+
+    pub fn step(&self, step: usize) -> &'a Step {
+        &self.backend.steps()[step]
+    }
+
+    /// The operations that the replays have cost so far.
+    pub fn spent(&self) -> f64 {
+        self.spent.get()
+    }
+
+    pub fn observed(&self, step: usize) -> Option<&Rc<Observed>> {
+        self.observed[step].get_or_init(|| self.backend.observed(step).map(Rc::new)).as_ref()
+    }
+
+    /// The port's first row with NaN or Inf in this step's output.
+    pub fn first_non_finite(&self, step: usize) -> Option<usize> {
+        let Observed::Floats { rows, first_row } = &**self.observed(step)? else { return None };
+        rows.outer_iter().position(|row| !super::is_finite(row)).map(|row| first_row + row)
+    }
+
+    fn hypotheses_of(&self, step: usize) -> &ByKey {
+        let keyed = |scoped: Scoped| (scoped.hypothesis.key.clone(), scoped);
+        self.hypotheses[step].get_or_init(|| self.backend.hypotheses(step).into_iter().map(keyed).collect())
+    }
+
+    /// What can be wrong in any of these steps, each with all their layers that can have it.
+    pub fn hypotheses(&self, steps: &[usize]) -> Vec<Scoped> {
+        let mut all = IndexMap::new();
+        for (key, scoped) in steps.iter().flat_map(|&step| self.hypotheses_of(step)) {
+            let known = all.entry(key).or_insert_with(|| scoped.clone());
+            if let Some(layers) = &scoped.layers {
+                known.layers.get_or_insert_default().extend(layers);
+            }
+        }
+        all.into_values().collect()
+    }
+
+    /// The layers of the step that can have this mistake, or `None` if the step can't have it at all.
+    pub fn scope(&self, step: usize, candidate: &Candidate) -> Option<BTreeSet<usize>> {
+        let scoped = self.hypotheses_of(step).get(candidate.key())?;
+        Some(scoped.layers.clone().unwrap_or_default())
+    }
+
+    /// The mistakes cut down to the step's own layers, so that equal replays are recognised.
+    pub fn acting_in(&self, step: usize, mistakes: &Candidates) -> Candidates {
+        let cut = |candidate: &Candidate| {
+            if candidate.hypothesis.traits.reaches_later_steps {
+                return Some(candidate.clone());
+            }
+            let scope = self.scope(step, candidate)?;
+            let shared = candidate.layers.as_ref().map(|layers| &scope & layers);
+            let misses_the_step = !scope.is_empty() && shared.as_ref().is_some_and(BTreeSet::is_empty);
+            (!misses_the_step).then(|| candidate.in_layers(shared))
+        };
+        Candidates(mistakes.0.iter().filter_map(cut).collect())
+    }
+
+    /// The step's output in f32.
+    pub fn exact(&self, step: usize, mistakes: &Candidates) -> Option<Rc<Matrix>> {
+        let mistakes = self.acting_in(step, mistakes);
+        self.remember((step, mistakes.to_string(), None), || self.backend.replay(step, &mistakes, None))
+    }
+
+    /// What one draw of rounding adds to the step's output.
+    pub fn noise(&self, step: usize, mistakes: &Candidates, draw: Draw) -> Option<Rc<Matrix>> {
+        let mistakes = self.acting_in(step, mistakes);
+        // The noise of pixels is that of decoders and resizers, whatever the precision.
+        let is_shrunk = draw.precision == Precision::F32 && self.step(step).to.site != Site::Pixels;
+        let (drawn, share) =
+            if is_shrunk { (Draw { precision: Precision::Bf16, ..draw }, F32_SHARE) } else { (draw, 1.0) };
+        self.remember((step, mistakes.to_string(), Some(draw)), || {
+            let exact = self.exact(step, &mistakes)?;
+            let mut noise =
+                self.backend.replay(step, &mistakes, Some(drawn)).filter(|noisy| noisy.dim() == exact.dim())?;
+            noise.zip_mut_with(&exact, |noisy, exact| *noisy = (*noisy - exact) * share);
+            Some(noise)
+        })
+    }
+
+    fn remember(&self, key: Key, replay: impl FnOnce() -> Option<Matrix>) -> Option<Rc<Matrix>> {
+        if let Some(known) = self.remembered.borrow().get(&key) {
+            return known.clone();
+        }
+        let output = replay().map(Rc::new);
+        self.spent.update(|spent| spent + self.step(key.0).cost);
+        self.remembered_values.update(|values| values + output.as_ref().map_or(0, |output| output.len()));
+        if self.remembered_values.get() > budget::REMEMBERED_VALUES {
+            self.remembered.borrow_mut().clear();
+            self.remembered_values.set(0);
+        }
+        self.remembered.borrow_mut().insert(key, output.clone());
+        output
+    }
+}

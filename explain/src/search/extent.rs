@@ -1,0 +1,118 @@
+//! Carries a mistake that was proved in some steps to all the others: where it is, and its best value over them.
+
+use std::collections::BTreeSet;
+
+use super::fit::Fitter;
+use crate::budget;
+use crate::hypothesis::{Candidate, Candidates};
+use crate::proof::thresholds::{LAYER_ODDS, SPOILT};
+use crate::residuals::{Noise, Residuals};
+
+/// A mistake, and the steps that have it.
+#[derive(Clone)]
+pub struct Finding {
+    pub candidate: Candidate,
+    /// In order.
+    pub steps: Vec<usize>,
+}
+
+pub struct Extent<'a> {
+    pub residuals: &'a Residuals<'a>,
+    /// The steps to look at.
+    pub among: &'a [usize],
+    /// The other mistakes that were found.
+    pub others: &'a Candidates,
+}
+
+/// What one step says about a mistake in its `layers`.
+struct Tested {
+    step: usize,
+    layers: BTreeSet<usize>,
+    z_score: f64,
+    log_odds: f64,
+}
+
+impl Extent<'_> {
+    /// `proved` has the steps that showed the mistake.
+    pub fn of(&self, proved: &Finding) -> Finding {
+        let (finding, clearest) = self.locate(proved);
+        if !finding.candidate.has_value() && finding.candidate.hypothesis.forms.is_empty() {
+            return finding;
+        }
+        let fitter = Fitter::new(self.residuals, &clearest, self.others);
+        let refitted = fitter.simplify(fitter.refine(fitter.trial(finding.candidate.clone())));
+        if refitted.setting == finding.candidate.setting {
+            return finding;
+        }
+        self.locate(&Finding { candidate: refitted, steps: proved.steps.clone() }).0
+    }
+
+    /// The finding, and the few steps that show it most clearly.
+    fn locate(&self, proved: &Finding) -> (Finding, Vec<usize>) {
+        let tested: Vec<Tested> = self.among.iter().filter_map(|&step| self.test(proved, step)).collect();
+        let chosen = likeliest_steps(&tested.iter().map(|test| test.log_odds).collect::<Vec<_>>());
+        let mut present: Vec<&Tested> =
+            tested.iter().zip(chosen).filter(|(_, is_in)| *is_in).map(|(test, _)| test).collect();
+        if present.is_empty() {
+            return (proved.clone(), proved.steps.clone());
+        }
+        let layers = present.iter().flat_map(|test| &test.layers).copied().collect();
+        let candidate = proved.candidate.in_layers(proved.candidate.layers.is_some().then_some(layers));
+        let finding = Finding { candidate, steps: present.iter().map(|test| test.step).collect() };
+
+        present.sort_by(|a, b| b.z_score.total_cmp(&a.z_score));
+        present.truncate(budget::refitting_steps(self.residuals.step(present[0].step)));
+        (finding, present.iter().map(|test| test.step).collect())
+    }
+
+    /// `None` if the mistake can't be in the step, or changes nothing there.
+    fn test(&self, proved: &Finding, step: usize) -> Option<Tested> {
+        let (replays, candidate) = (&self.residuals.replays, &proved.candidate);
+        let mut layers = replays.scope(step, candidate)?;
+        if let Some(found) = &candidate.layers {
+            // Within a step that proved the mistake, the search has settled the layers already.
+            let settled: BTreeSet<usize> =
+                proved.steps.iter().filter_map(|&step| replays.scope(step, candidate)).flatten().collect();
+            layers.retain(|layer| found.contains(layer) || !settled.contains(layer));
+        }
+        let with = self.others.with(&candidate.in_layers(candidate.layers.is_some().then(|| layers.clone())));
+        let projection = self.residuals.project(&[step], &with, self.others, Noise::Healthy);
+        if projection.is_blank() {
+            return None;
+        }
+        // A mistake that blows up makes its own rows count for nothing, so the projection can't rule it out.
+        let is_ruled_out = self.residuals.share_left(&[step], &with, self.others) > SPOILT;
+        let log_odds = if is_ruled_out { f64::NEG_INFINITY } else { projection.log_odds() };
+        Some(Tested { step, layers, z_score: projection.z_score(), log_odds })
+    }
+}
+
+/// Given each step's odds, the likeliest of: all steps, one unbroken run of them, or just the clear ones.
+fn likeliest_steps(log_odds: &[f64]) -> Vec<bool> {
+    let count = log_odds.len();
+    let mut best: Vec<bool> = log_odds.iter().map(|&odds| odds > LAYER_ODDS).collect();
+    let mut best_odds: f64 = log_odds.iter().map(|odds| (odds - LAYER_ODDS).max(0.0)).sum();
+    for first in 0..count {
+        for end in first + 1..=count {
+            let prior = if end - first == count { LAYER_ODDS } else { 0.0 };
+            let odds = prior + log_odds[first..end].iter().sum::<f64>();
+            if odds > best_odds {
+                best = (0..count).map(|step| (first..end).contains(&step)).collect();
+                best_odds = odds;
+            }
+        }
+    }
+    best
+}
+
+#[cfg(test)]
+mod tests {
+    use super::likeliest_steps;
+
+    #[test]
+    fn weak_layers_follow_the_simplest_extent() {
+        assert_eq!(likeliest_steps(&[-0.5, 20.0, -1.0, 9.0]), [true; 4]);
+        assert_eq!(likeliest_steps(&[-8.0, 20.0, -1.0, 9.0, -30.0]), [false, true, true, true, false]);
+        assert_eq!(likeliest_steps(&[50.0, -40.0, 50.0]), [true, false, true]);
+    }
+}

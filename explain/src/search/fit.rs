@@ -1,0 +1,166 @@
+//! Finds the value, form and layers with which one hypothesis fits some steps best.
+
+use std::collections::BTreeSet;
+
+use super::guesses::is_allowed;
+use crate::hypothesis::{Candidate, Candidates, Parameter, Scale, Setting};
+use crate::proof::thresholds::{LAYER_ODDS, PLAINNESS_ODDS};
+use crate::residuals::{Noise, Residuals};
+
+/// A scale's first stride and its finest, in its logarithm.
+const STRIDES: [f64; 2] = [2.0, 1e-6];
+
+/// A change of the loss by less than this is not worth a finer stride.
+const LEAST_GAIN: f64 = 0.01;
+
+/// Nor is one by less than this share of the way to the best other hypothesis.
+const LEAST_SHARE_OF_GAP: f64 = 0.1;
+
+/// A usual value is tried in place of a fitted one if their logarithms are this near.
+const NEAR_USUAL: f64 = 0.2;
+
+#[derive(Clone)]
+pub struct Trial {
+    pub candidate: Candidate,
+    pub loss: f64,
+}
+
+/// Fits one more mistake to some steps, on top of the mistakes `base`.
+pub struct Fitter<'a> {
+    residuals: &'a Residuals<'a>,
+    steps: &'a [usize],
+    base: &'a Candidates,
+    /// The loss of the best other hypothesis. A value that has no hope of reaching it is fitted only roughly.
+    pub to_beat: f64,
+}
+
+impl<'a> Fitter<'a> {
+    pub fn new(residuals: &'a Residuals<'a>, steps: &'a [usize], base: &'a Candidates) -> Self {
+        Self { residuals, steps, base, to_beat: f64::INFINITY }
+    }
+
+    pub fn trial(&self, candidate: Candidate) -> Trial {
+        Trial { loss: self.residuals.loss(self.steps, &self.base.with(&candidate)), candidate }
+    }
+
+    pub fn best_of(&self, candidates: impl IntoIterator<Item = Candidate>) -> Option<Trial> {
+        candidates.into_iter().map(|candidate| self.trial(candidate)).min_by(|a, b| a.loss.total_cmp(&b.loss))
+    }
+
+    /// Improves the form, the value and, where a step spans several, the layers. Each can change the others' best.
+    pub fn refine(&self, mut best: Trial) -> Trial {
+        let hypothesis = best.candidate.hypothesis.clone();
+        for _ in 0..2 {
+            let before = best.loss;
+            best = self.vary(best, 0..hypothesis.forms.len(), |setting, form| Setting { form, ..setting });
+            best = match &hypothesis.parameter {
+                Parameter::None => best,
+                Parameter::Choice(names) => {
+                    self.vary(best, 0..names.len(), |setting, choice| Setting { choice, ..setting })
+                }
+                Parameter::Scale(scale) => self.refine_scale(best, scale),
+                Parameter::Rows(_) | Parameter::Offset(_) => self.refine_whole_number(best),
+            };
+            best = self.refine_layers(best);
+            let has_several_layers = best.candidate.layers.as_ref().is_some_and(|layers| layers.len() > 1);
+            if best.loss >= before || hypothesis.forms.is_empty() && !has_several_layers {
+                break;
+            }
+        }
+        best
+    }
+
+    /// The roundest value and the usual form, if they fit as well as the best ones: 10000 rather than 10031.
+    pub fn simplify(&self, mut best: Trial) -> Candidate {
+        if let Parameter::Scale(scale) = best.candidate.parameter() {
+            let fitted = best.candidate.setting.number;
+            let usual = scale.usual.iter().copied().filter(|usual| (usual / fitted).ln().abs() < NEAR_USUAL);
+            let rounded = (0..7).filter_map(|decimals| format!("{fitted:.decimals$e}").parse().ok());
+            let numbers = usual.chain(rounded).filter(|&number| Some(number) != scale.healthy);
+            let mut trials = numbers.map(|number| self.trial(best.candidate.at_number(number)));
+            if let Some(round) = trials.find(|trial| self.fits_as_well(trial, &best)) {
+                best = round;
+            }
+        }
+        let usual_form = self.trial(best.candidate.at(Setting { form: 0, ..best.candidate.setting }));
+        if self.fits_as_well(&usual_form, &best) { usual_form.candidate } else { best.candidate }
+    }
+
+    fn fits_as_well(&self, plain: &Trial, best: &Trial) -> bool {
+        plain.loss <= best.loss || self.log_odds(&best.candidate, &plain.candidate) < PLAINNESS_ODDS
+    }
+
+    fn log_odds(&self, with: &Candidate, instead_of: &Candidate) -> f64 {
+        self.residuals.project(self.steps, &self.base.with(with), &self.base.with(instead_of), Noise::Own).log_odds()
+    }
+
+    /// The best of `best` and the settings that `change` makes of it. A tie keeps `best`.
+    fn vary<T>(&self, best: Trial, values: impl Iterator<Item = T>, change: fn(Setting, T) -> Setting) -> Trial {
+        let other = self.best_of(values.map(|value| best.candidate.at(change(best.candidate.setting, value))));
+        other.filter(|other| other.loss < best.loss).unwrap_or(best)
+    }
+
+    /// Steps up and down by a factor that halves, in its logarithm, until it gains nothing worth having.
+    fn refine_scale(&self, mut best: Trial, scale: &Scale) -> Trial {
+        let [mut stride, finest] = STRIDES;
+        while stride > finest {
+            let Trial { candidate: centre, loss: before } = best.clone();
+            let worth_having = (LEAST_SHARE_OF_GAP * (before - self.to_beat)).max(LEAST_GAIN);
+            let numbers = [stride, -stride].map(|stride| centre.setting.number * stride.exp());
+            let mut changes = Vec::new();
+            for number in numbers.into_iter().filter(|&number| is_allowed(scale, number)) {
+                let trial = self.trial(centre.at_number(number));
+                changes.push((trial.loss - before).abs());
+                if trial.loss < best.loss {
+                    best = trial;
+                }
+            }
+            let is_flat = !changes.is_empty() && changes.iter().all(|&change| change < worth_having);
+            if is_flat && stride < 1.0 {
+                break;
+            }
+            stride /= 2.0;
+        }
+        best
+    }
+
+    fn refine_whole_number(&self, mut best: Trial) -> Trial {
+        let is_period = matches!(best.candidate.parameter(), Parameter::Rows(count) if count.is_period);
+        let can_be_negative = matches!(best.candidate.parameter(), Parameter::Offset(_));
+        let mut stride = (best.candidate.setting.number.abs() / 4.0).floor().max(1.0);
+        loop {
+            let (number, before) = (best.candidate.setting.number, best.loss);
+            let mut numbers = vec![number - stride, number + stride];
+            if is_period {
+                // A multiple of the true period gets some of the boundaries right.
+                numbers.extend([number / 2.0, number / 3.0]);
+            }
+            numbers.retain(|&number| number.fract() == 0.0 && (number >= 1.0 || can_be_negative && number != 0.0));
+            best = self.vary(best, numbers.into_iter(), |setting, number| Setting { number, ..setting });
+            if best.loss >= before {
+                if stride == 1.0 {
+                    return best;
+                }
+                stride = (stride / 2.0).floor();
+            }
+        }
+    }
+
+    /// Where no tap lies between two layers, only a replay can say which of them has the mistake.
+    fn refine_layers(&self, mut best: Trial) -> Trial {
+        let scopes = self.steps.iter().filter_map(|&step| self.residuals.replays.scope(step, &best.candidate));
+        let undivided: Vec<usize> = scopes.filter(|scope| scope.len() > 1).flatten().collect();
+        for layer in undivided {
+            let Some(layers) = &best.candidate.layers else { break };
+            let toggled = layers ^ &BTreeSet::from([layer]);
+            if toggled.is_empty() {
+                continue;
+            }
+            let trial = self.trial(best.candidate.in_layers(Some(toggled)));
+            if trial.loss < best.loss && self.log_odds(&trial.candidate, &best.candidate) > LAYER_ODDS {
+                best = trial;
+            }
+        }
+        best
+    }
+}

@@ -1,0 +1,218 @@
+//! Decides which steps to search, in which order, and keeps what is found.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use indicatif::ProgressBar;
+
+use super::extent::{Extent, Finding};
+use super::group::{Found, Group};
+use super::non_finite;
+use crate::budget::{self, Screening};
+use crate::hypothesis::{Candidates, Hypothesis};
+use crate::proof::Claim;
+use crate::residuals::Residuals;
+
+#[derive(Default)]
+pub struct Findings {
+    /// In the order of their first steps.
+    pub named: Vec<Finding>,
+    pub tie: Option<Tie>,
+    /// A mistake whose signature is surely there, but too faintly to tell it from a look-alike.
+    pub resemblance: Option<Finding>,
+    /// The steps that were replayed, in order.
+    pub examined: Vec<usize>,
+}
+
+/// Hypotheses that fit some steps equally well.
+#[derive(Clone)]
+pub struct Tie {
+    pub hypotheses: Vec<Rc<Hypothesis>>,
+    pub first_step: usize,
+}
+
+impl Findings {
+    /// The mistakes that can be replayed.
+    pub fn mistakes(&self) -> Candidates {
+        let candidates = self.named.iter().map(|finding| &finding.candidate);
+        Candidates(candidates.filter(|candidate| !candidate.hypothesis.traits.is_overflow).cloned().collect())
+    }
+
+    /// The steps whose own error is too large even with the mistakes that were found.
+    pub fn unexplained(&self, residuals: &Residuals) -> impl Iterator<Item = usize> {
+        let mistakes = self.mistakes();
+        self.examined.iter().copied().filter(move |&step| residuals.is_unexplained(step, &mistakes))
+    }
+
+    /// The first step that is wrong by a signature, whether or not its mistake is named.
+    pub fn first_marked(&self) -> Option<usize> {
+        let tied = self.tie.as_ref().map(|tie| tie.first_step);
+        self.named.iter().chain(&self.resemblance).map(|finding| finding.steps[0]).chain(tied).min()
+    }
+
+    /// The examined steps of this one's kind.
+    pub fn peers(&self, residuals: &Residuals, step: usize) -> Vec<usize> {
+        let kind = residuals.step(step).kind;
+        self.examined.iter().copied().filter(|&other| residuals.step(other).kind == kind).collect()
+    }
+}
+
+pub struct Search<'a> {
+    residuals: &'a Residuals<'a>,
+    progress: &'a ProgressBar,
+    /// Whether the port's ids or positions are wrong.
+    has_exact_bug: bool,
+    found: Findings,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(residuals: &'a Residuals<'a>, has_exact_bug: bool, progress: &'a ProgressBar) -> Self {
+        Self { residuals, progress, has_exact_bug, found: Findings::default() }
+    }
+
+    /// `suspects` are the steps to examine, in order.
+    pub fn run(mut self, suspects: &[usize]) -> Findings {
+        self.examine(suspects);
+        self.explain_wrong_steps();
+        self.break_tie();
+        self.explain_non_finite();
+        if self.found.unexplained(self.residuals).next().is_none() {
+            self.look_under_the_noise();
+        }
+        self.found.named.sort_by_key(|finding| finding.steps[0]);
+        self.set_faint_findings_aside();
+        self.found
+    }
+
+    fn examine(&mut self, suspects: &[usize]) {
+        self.progress.reset();
+        self.progress.set_length(suspects.len() as u64);
+        for &step in suspects {
+            self.progress.set_message(self.residuals.step(step).to.to_string());
+            if self.residuals.can_replay(step) {
+                self.found.examined.push(step);
+            }
+            self.progress.inc(1);
+            // What follows NaN or Inf says nothing.
+            if self.blows_up(step) {
+                break;
+            }
+        }
+    }
+
+    fn blows_up(&self, step: usize) -> bool {
+        self.residuals.replays.first_non_finite(step).is_some()
+    }
+
+    fn explain_wrong_steps(&mut self) {
+        let (mut tried, mut failures) = (BTreeSet::new(), 0);
+        while failures < budget::MOST_UNEXPLAINED {
+            let Some(step) = self.found.unexplained(self.residuals).find(|step| !tried.contains(step)) else { break };
+            tried.insert(step);
+            self.progress.set_message(format!("trying hypotheses on {}", self.residuals.step(step).to));
+            if !self.search(&[step], true) {
+                failures += 1;
+            }
+        }
+    }
+
+    /// Several layers together may tell apart what one can't.
+    fn break_tie(&mut self) {
+        let Some(tie) = &self.found.tie else { return };
+        let mut peers = self.found.peers(self.residuals, tie.first_step);
+        peers.truncate(budget::TIE_BREAKING_STEPS);
+        if peers.len() > 1 {
+            self.search(&peers, false);
+        }
+    }
+
+    fn explain_non_finite(&mut self) {
+        let Some(&step) = self.found.examined.last().filter(|&&step| self.blows_up(step)) else { return };
+        match non_finite::cause(self.residuals, step, &self.found.mistakes()) {
+            Found::Proved(causes) => {
+                self.found.named.extend(causes.0.into_iter().map(|candidate| Finding { candidate, steps: vec![step] }))
+            }
+            Found::Tied(hypotheses) => _ = self.found.tie.get_or_insert(Tie { hypotheses, first_step: step }),
+            Found::Nothing => {}
+        }
+    }
+
+    /// First for a mistake in all layers of a kind, then for one in a single step.
+    fn look_under_the_noise(&mut self) {
+        self.progress.set_message("looking under the noise");
+        let (residuals, mistakes) = (self.residuals, self.found.mistakes());
+        let mut steps = self.found.examined.clone();
+        // Where the port blows up, anything would fit.
+        steps.retain(|&step| residuals.excess(step, &mistakes) > budget::NOTHING_HIDDEN && !self.blows_up(step));
+
+        let kinds: BTreeSet<Vec<usize>> = steps.iter().map(|&step| self.found.peers(residuals, step)).collect();
+        for mut group in kinds {
+            group.retain(|step| steps.contains(step));
+            group.truncate(self.screening().group_size(residuals.step(group[0])));
+            if !group.is_empty() {
+                self.search(&group, false);
+            }
+        }
+
+        let mistakes = self.found.mistakes();
+        let level = |step: usize| residuals.left(step, &mistakes).map_or(0.0, |left| left.level());
+        steps.sort_by(|&a, &b| level(b).total_cmp(&level(a)));
+        let start = residuals.replays.spent();
+        for step in steps {
+            if self.screening().allows_single_step(residuals.replays.spent() - start, residuals.step(step)) {
+                self.search(&[step], false);
+            }
+        }
+    }
+
+    fn screening(&self) -> Screening {
+        Screening { is_clean: !self.has_exact_bug && self.found.named.is_empty() }
+    }
+
+    /// Returns whether it found anything.
+    fn search(&mut self, steps: &[usize], is_wrong: bool) -> bool {
+        let known = self.found.mistakes();
+        let proved = match (Group { residuals: self.residuals, steps, known: &known, is_wrong }).search() {
+            Found::Proved(proved) => proved,
+            Found::Tied(hypotheses) => {
+                self.found.tie.get_or_insert(Tie { hypotheses, first_step: steps[0] });
+                return false;
+            }
+            Found::Nothing => return false,
+        };
+        for (member, candidate) in proved.0.iter().enumerate() {
+            let others = self.found.mistakes().and(&Candidates(proved.0[member + 1..].to_vec()));
+            let finding = self.extent(&Finding { candidate: candidate.clone(), steps: steps.to_vec() }, &others);
+            if proved.0.len() == 1 {
+                let peers = self.found.peers(self.residuals, finding.steps[0]);
+                if !Claim::new(self.residuals, &finding.steps, &finding.candidate, others).holds_throughout(&peers) {
+                    return false;
+                }
+            }
+            self.found.named.push(finding);
+        }
+        self.found.tie.take_if(|tie| tie.hypotheses.iter().any(|hypothesis| proved.has(&hypothesis.key)));
+        // Where two mistakes share layers, the first was placed without knowing the second's extent.
+        for index in 0..self.found.named.len() - 1 {
+            let earlier = self.found.named.remove(index);
+            let finding = self.extent(&earlier, &self.found.mistakes());
+            self.found.named.insert(index, finding);
+        }
+        true
+    }
+
+    fn extent(&self, proved: &Finding, others: &Candidates) -> Finding {
+        Extent { residuals: self.residuals, among: &self.found.examined, others }.of(proved)
+    }
+
+    /// This comes last: until then the mistake is taken out like any other, or the search would find it over and over.
+    fn set_faint_findings_aside(&mut self) {
+        let (residuals, all) = (self.residuals, self.found.mistakes());
+        let is_faint = |Finding { candidate, steps }: &mut Finding| {
+            let claim = Claim::new(residuals, steps, candidate, all.other_than(candidate));
+            !claim.where_explained().fitted_value_explains_enough()
+        };
+        let faint: Vec<Finding> = self.found.named.extract_if(.., is_faint).collect();
+        self.found.resemblance = faint.into_iter().next();
+    }
+}

@@ -1,0 +1,84 @@
+//! The whole search on synthetic ports.
+
+use crate::synthetic::{ROWS, Synthetic};
+
+#[test]
+fn pure_noise_gets_no_name_from_500_hypotheses_in_200_trials() {
+    for seed in 0..200 {
+        let mut port = Synthetic::new(seed, 3);
+        port.add_decoys(500);
+        // Engines are noisier or quieter than our draws.
+        port.errors.iter_mut().for_each(|error| *error *= 0.6 + 0.1 * (seed % 10) as f32);
+        let found = port.search();
+        assert_eq!(found.examined.len(), 3);
+        assert_eq!(found.first_marked(), None, "seed {seed}");
+        assert_eq!(found.unexplained(&port.residuals()).next(), None, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_planted_signature_is_named_with_its_layers_even_under_the_noise() {
+    for (seed, size) in (0..20).zip([0.5, 1.0, 4.0, 50.0].into_iter().cycle()) {
+        let mut port = Synthetic::new(seed, 5);
+        port.add_decoys(500);
+        let signature = port.random("bug") * size;
+        port.plant(&signature, 1..4);
+        let planted = port.add(signature).in_layers(Some([1, 2, 3].into()));
+        assert_eq!(port.search().mistakes().to_string(), format!("{planted};"), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_planted_value_is_fitted_and_rounded() {
+    for seed in 0..10 {
+        let mut port = Synthetic::new(seed, 3);
+        port.add_decoys(100);
+        let signature = port.random("bug") * 10.0;
+        port.plant(&(&signature * 37_f32.ln()), 0..3);
+        port.add_scale(2.0, signature);
+        assert_eq!(port.search().mistakes().to_string(), "100=37@0-2;", "seed {seed}");
+    }
+}
+
+#[test]
+fn two_planted_signatures_are_both_named() {
+    let mut port = Synthetic::new(0, 3);
+    port.add_decoys(100);
+    for (name, size, layers) in [("gross", 30.0, 0..2), ("small", 6.0, 0..3)] {
+        let signature = port.random(name) * size;
+        port.plant(&signature, layers);
+        port.add(signature);
+    }
+    assert_eq!(port.search().mistakes().to_string(), "100@0-1;101@0-2;");
+}
+
+#[test]
+fn a_look_alike_is_not_named() {
+    for (seed, size) in (0..20).zip([3.0, 5.0, 10.0, 50.0].into_iter().cycle()) {
+        let mut port = Synthetic::new(seed, 5);
+        port.add_decoys(100);
+        // One has a part of the bug's error, and one has its shape in every row but at other sizes.
+        let (part, shape) = (port.random("part") * size, port.random("shape") * size);
+        let sizes = ndarray::Array2::from_shape_fn((ROWS, 1), |(row, _)| if row % 2 == 0 { 0.4 } else { 1.6 });
+        port.plant(&(&part + port.random("rest") * size), [1]);
+        port.plant(&(&shape * &sizes), [3]);
+        port.add(part.clone());
+        port.add_scale(2.0, part);
+        port.add(shape);
+        let found = port.search();
+        assert_eq!(found.mistakes().to_string(), "", "seed {seed}");
+        assert_eq!(Vec::from_iter(found.unexplained(&port.residuals())), [1, 3], "seed {seed}");
+    }
+}
+
+#[test]
+fn hypotheses_that_the_dump_cannot_tell_apart_are_a_tie() {
+    let mut port = Synthetic::new(0, 2);
+    let signature = port.random("bug") * 10.0;
+    port.plant(&signature, 0..2);
+    port.add(&signature + port.random("difference") * 0.01);
+    port.add(signature);
+    let found = port.search();
+    assert!(found.named.is_empty());
+    assert_eq!(found.tie.map(|tie| tie.hypotheses.len()), Some(2));
+}
