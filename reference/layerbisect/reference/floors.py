@@ -26,7 +26,7 @@ class _Errors:
         self.by_tap: dict[str, list[np.ndarray]] = defaultdict(list)
 
     def take(self, tap: str, values: Tensor) -> None:
-        if not is_tap(tap) or site(tap) in _EXACT or tap not in self.record or len(values) == 0:
+        if not is_tap(tap) or site(tap) in _EXACT or tap.endswith(".experts") or tap not in self.record or len(values) == 0:
             return
         exact = torch.from_numpy(self.record.rows(tap, sum(map(len, self.by_tap[tap])), len(values)))
         distance = (values.float().cpu() - exact).norm(dim=-1)
@@ -34,10 +34,10 @@ class _Errors:
 
 
 def measure_floors(model: Model, prompt: Prompt, exact: list[Rows], record: Record, precision: str) -> dict[str, Any]:
-    """The floor of each tap in `record`. The run is fed the tokens that the f32 run, `exact`, decoded."""
+    """The floor of each tap in `record`. The run takes the tokens and the experts of the f32 run, `exact`."""
     errors = _Errors(record)
     with model.at(precision), ExitStack() as stack:
-        forward = Forward(model, prompt, errors.take, stack)
+        forward = Forward(model, prompt, errors.take, stack, forced=exact[0].routes)
         rounded = [forward.prefill(f"{precision} floor")]
         rounded += [forward.decode(steps.ids.tolist()) for steps in exact[1:]]
     by_tap = {tap: np.concatenate(parts) for tap, parts in errors.by_tap.items()}

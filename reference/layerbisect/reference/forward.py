@@ -14,6 +14,7 @@ from .families.base import accepted
 from .hooks import Hooks, Sink
 from .model import Model
 from .prompt import Prompt
+from .routes import KeptRoutes
 
 TOP_K = 8
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -28,14 +29,17 @@ class Rows:
     argmax: Tensor
     final_norm: Tensor
     logits: Tensor | None  # kept only where the head alone can't make them again
+    routes: KeptRoutes  # of the whole run
 
 
 class Forward:
     """Feeds rows to the model, keeping its cache between calls, and hands every tap to `sink`."""
 
-    def __init__(self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack) -> None:
+    def __init__(
+        self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack, forced: KeptRoutes | None = None
+    ) -> None:
         self.model, self.prompt = model, prompt
-        self.hooks = Hooks(model, prompt, sink, stack)
+        self.hooks = Hooks(model, prompt, sink, stack, forced)
         self.cache: Any = None
         self.next_position = 0
 
@@ -88,7 +92,8 @@ class Forward:
         self.hooks.emit("ids", ids)
         self.hooks.emit("positions", positions)
         logits = None if self.model.family.known else output.logits[0]
-        return Rows(ids, self._choose(self.hooks.final_norm, logits), self.hooks.final_norm, logits)
+        argmax = self._choose(self.hooks.final_norm, logits)
+        return Rows(ids, argmax, self.hooks.final_norm, logits, self.hooks.routes)
 
     def _choose(self, final_norm: Tensor, whole: Tensor | None) -> Tensor:
         choices = []
@@ -125,7 +130,7 @@ def _joined(calls: list[Rows]) -> Rows:
     ids, argmax, final_norm = (
         torch.cat([getattr(call, name) for call in calls]) for name in ("ids", "argmax", "final_norm")
     )
-    return Rows(ids, argmax, final_norm, torch.cat(logits) if logits else None)
+    return Rows(ids, argmax, final_norm, torch.cat(logits) if logits else None, calls[0].routes)
 
 
 def _to(value: Any, device: torch.device) -> Any:

@@ -1,5 +1,6 @@
 """Hooks on the model's own forward, which hand each tap to a sink as it is produced."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -10,18 +11,27 @@ from torch import Tensor
 from .._layers import blocks
 from .model import Model
 from .prompt import Prompt
+from .routes import KeptRoutes, Place, Route, Routes
 
 Sink = Callable[[str, Tensor], None]
 
 
 class Hooks:
-    """Taps every forward of `model` until `stack` closes: first the prompt's, then those of decode steps."""
+    """Taps every forward of `model` until `stack` closes: first the prompt's, then those of decode steps.
 
-    def __init__(self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack) -> None:
+    The experts of a mixture are kept in `routes`. Given an earlier run's as `forced`, the routers choose those.
+    """
+
+    def __init__(
+        self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack, forced: KeptRoutes | None = None
+    ) -> None:
         self.prompt, self.sink, self.stack = prompt, sink, stack
         self.decoding = False
         self.positions: Tensor | None = None  # what the latest forward gave its text model, if anything
         self.final_norm = torch.empty(0)  # of the latest forward
+        self.routes, self._forced = KeptRoutes(), forced
+        self._router_calls: Counter[Place] = Counter()  # in the latest forward
+        self._rows = 0  # of the latest forward
 
         for index, layer in enumerate(model.tower):
             if index == 0:
@@ -33,6 +43,7 @@ class Hooks:
             for part, module in (blocks(layer) | {"out": layer}).items():
                 self._after(module, lambda rows, name=f"layer.{index}.{part}": self.emit(name, rows.flatten(0, -2)))
         self._after(model.decoder, self._final_norm)
+        stack.enter_context(Routes(model.layers, self._route, self._forced_experts, with_margins=forced is None))
 
     def emit(self, tap: str, rows: Tensor) -> None:
         self.sink(f"decode.{tap}" if self.decoding else tap, rows)
@@ -79,9 +90,23 @@ class Hooks:
 
     def _embed(self, rows: Tensor) -> None:
         rows = rows.flatten(0, -2)
+        self._rows = len(rows)
+        self._router_calls.clear()
         if not self.decoding:
             self.sink("pooled", rows[self.prompt.is_image.to(rows.device)])
         self.emit("embed", rows)
+
+    def _forced_experts(self, place: Place) -> Tensor | None:
+        return self._forced.experts(self.decoding, place, self._router_calls[place]) if self._forced else None
+
+    def _route(self, place: Place, route: Route) -> None:
+        self.routes.keep(self.decoding, place, route.experts, self._router_calls[place])
+        self._router_calls[place] += 1
+        if place.is_tapped and len(route.experts) == self._rows:  # some routers see only the text rows
+            self.emit(f"layer.{place.layer}.router", route.logits)
+            self.emit(f"layer.{place.layer}.experts", route.experts)
+            if route.margin is not None:
+                self.emit(f"layer.{place.layer}.margin", route.margin)
 
     def _final_norm(self, rows: Tensor) -> None:
         self.final_norm = rows.flatten(0, -2)

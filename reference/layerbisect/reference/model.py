@@ -11,12 +11,14 @@ import psutil
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from .._layers import text_layers, tower_layers
 from .errors import InputError, blame, notice
 from .families.base import Family
 from .files import regular_file
-from .rounding import BLOCK, HALF_TYPES, QUANTISERS, ProductsInF32, q8
+from .matrices import quantisable, quantised
+from .rounding import BLOCK, HALF_TYPES, QUANTISERS, GroupedInputsInQ8, ProductsInF32, q8
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SHARE_OF_MEMORY = 0.6  # what the weights may take of the free memory; the rest is for activations and floors
@@ -52,6 +54,11 @@ class Model:
     def text_weights(self) -> set[Tensor]:
         return {*self.decoder.parameters(), *self.head.parameters()}
 
+    def quantisable(self) -> dict[Tensor, int]:
+        """The text model's matrices that an engine quantises, each with its input axis."""
+        width = self.family.text_config.hidden_size
+        return quantisable(self.decoder, width) | quantisable(self.head, width)
+
     @contextmanager
     def at(self, precision: str) -> Iterator[None]:
         """Runs the model at f32, f16, bf16, q8 or q4 within the block."""
@@ -66,6 +73,8 @@ class Model:
                 stack.enter_context(linear.register_forward_pre_hook(self._round_input))
             if precision != "f32":
                 stack.enter_context(ProductsInF32())
+            if rounding.quantise:
+                stack.enter_context(GroupedInputsInQ8())
             stack.enter_context(torch.no_grad())
             yield
 
@@ -80,24 +89,18 @@ class _Rounding:
         self.quantise = QUANTISERS.get(precision)
         self.text_type = HALF_TYPES.get(precision, torch.float32)
         self.tower_type = torch.bfloat16 if self.quantise else self.text_type
-        parts = [*model.decoder.modules(), model.head]
         self.text = model.text_weights()
-        matrices = [part for part in parts if self.quantise and isinstance(part, nn.Linear | nn.Embedding)]
-        matrices = [part for part in matrices if part.weight.shape[-1] % BLOCK == 0]
-        self.quantised = {part.weight for part in matrices}
-        if self.quantise:  # the experts of a mixture are stacked into one tensor, outside any linear layer
-            experts = [weight for name, weight in model.decoder.named_parameters() if ".experts." in name]
-            self.quantised |= {weight for weight in experts if weight.ndim == 3 and weight.shape[-1] % BLOCK == 0}
-        if model.has_engines_text:
-            self.quantised = set()
-        self.quantised_linears = [part for part in matrices if isinstance(part, nn.Linear)]
+        axes = model.quantisable() if self.quantise else {}
+        self.quantised = {} if model.has_engines_text else axes
+        parts = [*model.decoder.modules(), model.head]
+        self.quantised_linears = [part for part in parts if isinstance(part, nn.Linear | Conv1D) and part.weight in axes]
 
     def convert(self, weights: list[Tensor], stack: ExitStack) -> None:
         """Swaps in the converted weights until `stack` closes."""
         for weight in filter(torch.is_floating_point, weights):
             stack.callback(setattr, weight, "data", weight.data)
             if self.quantise and weight in self.quantised:
-                weight.data = torch.cat([self.quantise(rows) for rows in weight.data.split(4096)])
+                weight.data = quantised(weight, self.quantised[weight], self.quantise)
             else:
                 weight.data = weight.data.to(self.text_type if weight in self.text else self.tower_type)
 

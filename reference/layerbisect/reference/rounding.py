@@ -10,14 +10,20 @@ from torch.overrides import TorchFunctionMode
 
 BLOCK = 32
 HALF_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
-_PRODUCTS = {
+_GROUPED_PRODUCTS = {functional.grouped_mm, torch._grouped_mm}
+PRODUCTS = {
+    *_GROUPED_PRODUCTS,
     functional.linear,
     functional.conv1d,
     functional.conv2d,
     functional.conv3d,
     functional.scaled_dot_product_attention,
     torch.matmul,
+    torch.mm,
     torch.bmm,
+    torch.addmm,
+    torch.baddbmm,
+    Tensor.baddbmm,
     Tensor.matmul,
     Tensor.__matmul__,
 }
@@ -61,10 +67,21 @@ class ProductsInF32(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function not in _PRODUCTS or not args or not _is_half_on_cpu(args[0]):
+        if function not in PRODUCTS or not args or "out" in kwargs or not _is_half_on_cpu(args[0]):
             return function(*args, **kwargs)
         widened = function(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
         return widened.to(args[0].dtype)
+
+
+class GroupedInputsInQ8(TorchFunctionMode):
+    """Rounds the rows that stacked experts multiply, as a hook does for the input of a linear layer."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function in _GROUPED_PRODUCTS and args[0].dtype == torch.float32 and args[0].shape[-1] % BLOCK == 0:
+            args = (q8(args[0]), *args[1:])
+        return function(*args, **(kwargs or {}))
 
 
 def _is_half_on_cpu(value: Any) -> bool:

@@ -1,0 +1,62 @@
+"""Which weights of a model are the matrices that an engine quantises, and along which axis they take their input."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from .rounding import BLOCK
+
+_VALUES_AT_ONCE = 1 << 24
+_OUTPUT_NAMES = ("down", "w2", "output")  # of the matrix that leads from an expert back to the residual
+
+
+def matrices(module: nn.Module, hidden_size: int) -> dict[Tensor, int]:
+    """The input axis of each linear layer's weight, embedding table and stack of experts in `module`.
+
+    A router's bare weight, convolutions, norms and biases are not among them: engines keep those unquantised.
+    """
+    axes: dict[Tensor, int] = {}
+    for path, part in module.named_modules():
+        if isinstance(part, nn.Linear | nn.Embedding):
+            axes[part.weight] = -1
+        elif isinstance(part, Conv1D):
+            axes[part.weight] = -2
+        elif "expert" in f"{path} {type(part).__name__}".lower():
+            axes |= _experts(part, hidden_size)
+    return axes
+
+
+def quantisable(module: nn.Module, hidden_size: int) -> dict[Tensor, int]:
+    """Those of `matrices` whose inputs fill whole blocks."""
+    return {weight: axis for weight, axis in matrices(module, hidden_size).items() if weight.shape[axis] % BLOCK == 0}
+
+
+def quantised(weight: Tensor, axis: int, quantise: Callable[[Tensor], Tensor]) -> Tensor:
+    """`weight` in f32 after a round trip through `quantise`, whose blocks lie along `axis`."""
+    by_output = weight.detach().movedim(axis, -1)
+    parts = by_output.split(max(1, _VALUES_AT_ONCE // by_output[0].numel()))
+    return torch.cat([quantise(part) for part in parts]).movedim(-1, axis).contiguous()
+
+
+def _experts(part: nn.Module, hidden_size: int) -> dict[Tensor, int]:
+    weights = {
+        name: weight for name, weight in part.named_parameters(recurse=False) if weight.ndim > 1 and "bias" not in name
+    }
+    stacks = {name: weight for name, weight in weights.items() if weight.ndim == 3}
+    is_transposed = getattr(part, "is_transposed", None)
+    if is_transposed is None:
+        is_transposed = any(_takes_input_first(name, weight, hidden_size) for name, weight in stacks.items())
+    if stacks:
+        return dict.fromkeys(stacks.values(), -2 if is_transposed else -1)
+    # All experts one below the other in one matrix, whose rows are as long as the residual.
+    return {weight: -2 if name.startswith(_OUTPUT_NAMES) else -1 for name, weight in weights.items()}
+
+
+def _takes_input_first(name: str, weight: Tensor, hidden_size: int) -> bool:
+    """Whether a stack is plainly experts x inputs x outputs, going by which side has the residual's width."""
+    first, second = (size == hidden_size for size in weight.shape[1:])
+    if name.startswith(_OUTPUT_NAMES):
+        return second and not first
+    return name != "weight" and first and not second
