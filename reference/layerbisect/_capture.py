@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from ._calls import Calls, check_prompt_rows
-from ._points import Point, find_points, holder_of, token_embedding
+from ._points import Point, find_points, find_routers, holder_of, token_embedding
+from ._routers import Router, ids_in, logits_in
 from ._taps import TapSet
 from ._writer import Writer
 
@@ -103,6 +104,31 @@ class Capture:
         for tap, point in points.items():
             if tap in self._taps or tap in ("embed", "logits"):  # other taps are made from these two
                 self._tap(tap, point)
+        for index, router in find_routers(points).items():
+            self._tap_router(f"layer.{index}", router)
+
+    def _tap_router(self, layer: str, router: Router) -> None:
+        """The chosen experts are in the router's output, or else among the arguments of the experts."""
+        call: dict[str, Any] = {}
+
+        def add(part: str, values: Any) -> None:
+            if values is not None and f"{layer}.{part}" not in self._points:
+                self._add(f"{layer}.{part}", values)
+
+        def after_router(_: Any, __: Any, output: Any) -> None:
+            call["lacks_ids"] = ids_in(output) is None
+            add("router", logits_in(output, call.pop("inner_output", None)))
+            add("experts", ids_in(output))
+
+        def before_experts(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            if call.pop("lacks_ids", False):
+                add("experts", ids_in([*args, *kwargs.values()]))
+
+        for part in router.inner_parts():
+            self._exits.enter_context(part.register_forward_hook(lambda _, __, out: call.update(inner_output=out)))
+        self._exits.enter_context(router.module.register_forward_hook(after_router))
+        if router.experts is not None:
+            self._exits.enter_context(router.experts.register_forward_pre_hook(before_experts, with_kwargs=True))
 
     def _before(self, module: Any, take: Callable[[dict[str, Any]], None]) -> None:
         parameters = inspect.signature(module.forward).parameters.values()

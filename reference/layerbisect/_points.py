@@ -6,6 +6,7 @@ from typing import Any
 
 from ._layers import blocks, first_child, text_layers, tower_layers, tower_of
 from ._names import resolve
+from ._routers import Router, tapped_router
 
 _NORM_NAMES = ("norm", "final_norm", "final_layernorm", "final_layer_norm", "ln_f", "norm_f")
 _TABLE_NAMES = ("embed_tokens", "tok_embeddings", "wte", "word_embeddings", "embed_in")
@@ -25,7 +26,8 @@ class Point:
         candidates = list(candidates) if isinstance(values, Mapping | tuple | list) else [values]
         tensors = [each for each in candidates if hasattr(each, "is_floating_point")]
         if tap != "argmax":
-            tensors = [each for each in tensors if each.is_floating_point() != (tap in ("ids", "positions"))]
+            is_whole = tap in ("ids", "positions") or tap.endswith(".experts")
+            tensors = [each for each in tensors if each.is_floating_point() != is_whole]
         if not tensors:
             return None
         hidden = _whole(tensors[0])
@@ -59,6 +61,12 @@ def find_points(model: Any, names: Mapping[str, str], is_distributed: bool) -> d
         points["embed"] = Point(layers[0], is_input=True)
         points |= _ending(model, holder_of(model, layers[0]), is_distributed)
     return points | named
+
+
+def find_routers(points: Mapping[str, Point]) -> dict[int, Router]:
+    """The router of each text layer among `points` that has one."""
+    layers = _numbered({tap: point.module for tap, point in points.items() if not point.is_input}, "layer.{}.out")
+    return {index: router for index, layer in layers.items() if (router := tapped_router(layer))}
 
 
 def holder_of(model: Any, layer: Any) -> Any:

@@ -22,14 +22,21 @@ class Router:
 
 
 def routers(layer: Any) -> list[Router]:
-    """The routers of a layer. The last is the one that the layer's taps describe: any other is its attention's."""
+    """The routers of a layer. Most have one; some have another in their attention, or one for image rows."""
     found = []
     for block in layer.modules():
         experts = first_child(block, ("experts",))
         for name, child in block.named_children():
             if name in _ROUTER_NAMES and (experts is not None or _ROUTER_CLASS.search(type(child).__name__)):
                 found.append(Router(child, block, experts))
-    return sorted(found, key=lambda router: router.experts is not None)
+    return found
+
+
+def tapped_router(layer: Any) -> Router | None:
+    """The router that `layer.N.router` and `layer.N.experts` describe. None where two share the rows between them."""
+    found = routers(layer)
+    with_experts = [router for router in found if router.experts is not None]
+    return (with_experts or found)[-1] if found and len(with_experts) < 2 else None
 
 
 def logits_in(output: Any, inner_output: Any) -> Any:

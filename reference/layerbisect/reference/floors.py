@@ -26,7 +26,13 @@ class _Errors:
         self.by_tap: dict[str, list[np.ndarray]] = defaultdict(list)
 
     def take(self, tap: str, values: Tensor) -> None:
-        if not is_tap(tap) or site(tap) in _EXACT or tap.endswith(".experts") or tap not in self.record or len(values) == 0:
+        if (
+            not is_tap(tap)
+            or site(tap) in _EXACT
+            or tap.endswith(".experts")
+            or tap not in self.record
+            or len(values) == 0
+        ):
             return
         exact = torch.from_numpy(self.record.rows(tap, sum(map(len, self.by_tap[tap])), len(values)))
         distance = (values.float().cpu() - exact).norm(dim=-1)

@@ -31,7 +31,6 @@ class Hooks:
         self.final_norm = torch.empty(0)  # of the latest forward
         self.routes, self._forced = KeptRoutes(), forced
         self._router_calls: Counter[Place] = Counter()  # in the latest forward
-        self._rows = 0  # of the latest forward
 
         for index, layer in enumerate(model.tower):
             if index == 0:
@@ -90,7 +89,6 @@ class Hooks:
 
     def _embed(self, rows: Tensor) -> None:
         rows = rows.flatten(0, -2)
-        self._rows = len(rows)
         self._router_calls.clear()
         if not self.decoding:
             self.sink("pooled", rows[self.prompt.is_image.to(rows.device)])
@@ -102,7 +100,7 @@ class Hooks:
     def _route(self, place: Place, route: Route) -> None:
         self.routes.keep(self.decoding, place, route.experts, self._router_calls[place])
         self._router_calls[place] += 1
-        if place.is_tapped and len(route.experts) == self._rows:  # some routers see only the text rows
+        if place.is_tapped:
             self.emit(f"layer.{place.layer}.router", route.logits)
             self.emit(f"layer.{place.layer}.experts", route.experts)
             if route.margin is not None:

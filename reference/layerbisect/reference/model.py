@@ -93,7 +93,9 @@ class _Rounding:
         axes = model.quantisable() if self.quantise else {}
         self.quantised = {} if model.has_engines_text else axes
         parts = [*model.decoder.modules(), model.head]
-        self.quantised_linears = [part for part in parts if isinstance(part, nn.Linear | Conv1D) and part.weight in axes]
+        self.quantised_linears = [
+            part for part in parts if isinstance(part, nn.Linear | Conv1D) and part.weight in axes
+        ]
 
     def convert(self, weights: list[Tensor], stack: ExitStack) -> None:
         """Swaps in the converted weights until `stack` closes."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._routers import Router, ids_in, logits_in, routers
+from .._routers import Router, ids_in, logits_in, routers, tapped_router
 from .margins import Choice, margins
 from .rounding import PRODUCTS
 
@@ -73,7 +73,7 @@ class Routes(TorchFunctionMode):
         found = [routers(layer) for layer in self._layers]
         for layer, of_layer in enumerate(found):
             for index, router in enumerate(of_layer):
-                self._hook(router, Place(layer, index, is_tapped=router is of_layer[-1]))
+                self._hook(router, Place(layer, index, is_tapped=router == tapped_router(self._layers[layer])))
         if any(found):  # a mode slows every operation, so other models are spared
             super().__enter__()  # type: ignore[no-untyped-call]
             self._exits.push(super().__exit__)
