@@ -98,23 +98,26 @@ def _help() -> str:
 
 
 def _completions(shell: str) -> str:
-    """Each program's flags are read from its help, so that they can't fall behind."""
+    """Each program's own parser gives its flags, so that they can't fall behind."""
     import argparse
-    import re
+    import json
     import subprocess
 
     import shtab
+    from layerbisect.reference.options import _parser as reference_parser
 
     parser = argparse.ArgumentParser(prog="layerbisect")
     parser.add_argument("-V", "--version", action="store_true")
     parser.add_argument("--completions", choices=_SHELLS)
     programs = parser.add_subparsers()
-    for name, job in _PROGRAMS.items():
-        program = programs.add_parser(name, help=job, add_help=False)
+    programs.add_parser("reference", help=_PROGRAMS["reference"], add_help=False, parents=[reference_parser()])
+    for name in ("probe", "compare"):
+        program = programs.add_parser(name, help=_PROGRAMS[name], add_help=False)
         vars(program.add_argument("paths", nargs="*"))["complete"] = shtab.FILE
-        usage = subprocess.run([sys.executable, __file__, name, "--help"], stdout=subprocess.PIPE, text=True).stdout
-        for flag, value in dict(re.findall(r"(?m)^ {2,6}(?:-\w, )?(--[\w-]+)( \S)?", usage)).items():
-            if value:
+        listed = subprocess.run([sys.executable, __file__, name, "--completions", "json"], stdout=subprocess.PIPE)
+        # A program that can't start has said why, and the others' flags are still of use.
+        for flag, takes_value in json.loads(listed.stdout or "{}").items():
+            if takes_value:
                 vars(program.add_argument(flag))["complete"] = shtab.FILE
             else:
                 program.add_argument(flag, action="store_true")

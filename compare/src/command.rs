@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::ci::{self, Case, Outcome};
+use crate::ci::{self, Case, CaseResult};
 use crate::render::{emit_files, emit_suite};
 use crate::{CiOptions, Options, emit};
 
@@ -13,7 +13,7 @@ use crate::{CiOptions, Options, emit};
 pub fn run(reference: &Path, ours: &Path, options: &Options, ci: &CiOptions) -> Result<ExitCode> {
     let (cases, code) = judge_and_print(reference, ours, options, ci).inspect_err(|error| {
         // Or the job would show the files of an earlier run. A failure to write them must not hide `error`.
-        let _ = emit_files(&[Case::alone(ours, Outcome::Error(format!("{error:#}")))], ci);
+        let _ = emit_files(&[Case::alone(ours, CaseResult::Error(format!("{error:#}")))], ci);
     })?;
     emit_files(&cases, ci).map(|()| code)
 }

@@ -3,8 +3,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use clap_complete::Shell;
-use layerbisect_compare::{CiOptions, Options, print_error, run};
+use layerbisect_compare::{CiOptions, Completions, Options, print_error, run};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,7 +30,7 @@ struct Cli {
     options: Options,
     /// Print the completion script for a shell
     #[arg(long, value_name = "SHELL", exclusive = true)]
-    completions: Option<Shell>,
+    completions: Option<Completions>,
     #[command(flatten)]
     ci: CiOptions,
 }
@@ -42,14 +41,12 @@ fn main() -> ExitCode {
         (Some(reference), Some(ours), _) => {
             run(reference, ours, &cli.options, &cli.ci).unwrap_or_else(|error| print_error(&error))
         }
-        (.., Some(shell)) => print_completions(shell),
+        (.., Some(completions)) => print_completions(completions),
         _ => unreachable!("clap requires the dumps or --completions"),
     }
 }
 
-fn print_completions(shell: Shell) -> ExitCode {
-    // Straight into a closed pipe, the generator would panic.
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "compare", &mut script);
-    std::io::stdout().write_all(&script).map_or(ExitCode::from(2), |()| ExitCode::SUCCESS)
+fn print_completions(completions: Completions) -> ExitCode {
+    let text = completions.text(Cli::command());
+    std::io::stdout().write_all(text.as_bytes()).map_or(ExitCode::from(2), |()| ExitCode::SUCCESS)
 }

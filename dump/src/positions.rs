@@ -12,14 +12,16 @@ struct Layout {
     by_row: bool,
 }
 
-/// The t, h and w planes of the first `rows` rows, or of all where `rows` is unknown.
-pub(crate) fn three_planes(tensor: &Tensor, rows: Option<usize>) -> Option<Array2<i64>> {
-    let values = tensor.to_i64();
-    let mut readings: Vec<_> =
-        layouts(tensor, &values, rows).into_iter().filter_map(|layout| read(&values, layout, rows)).collect();
-    // The first of equally good readings wins, and `max_by_key` returns the last.
-    readings.reverse();
-    readings.into_iter().max_by_key(|planes| text_likeness(planes.view()))
+impl Tensor {
+    /// Positions as the t, h and w planes of the first `rows` rows, or of all. None if no layout has that many.
+    pub fn position_planes(&self, rows: Option<usize>) -> Option<Array2<i64>> {
+        let values = self.to_i64();
+        let mut readings: Vec<_> =
+            layouts(self, &values, rows).into_iter().filter_map(|layout| read(&values, layout, rows)).collect();
+        // The first of equally good readings wins, and `max_by_key` returns the last.
+        readings.reverse();
+        readings.into_iter().max_by_key(|planes| text_likeness(planes.view()))
+    }
 }
 
 /// The layouts that the size allows. One that fits exactly comes first, and shuts out a single padded plane: otherwise

@@ -91,6 +91,11 @@ impl Site {
         matches!(self, Site::Layer(_, Part::Router | Part::Experts))
     }
 
+    /// Whether the site lies beside the main stream of rows, so that an error in that can pass it by.
+    pub fn is_branch(self) -> bool {
+        matches!(self, Site::Layer(_, Part::Attn | Part::Router | Part::Experts | Part::Mlp) | Site::Deepstack(_))
+    }
+
     /// Whether the site holds positions, or ids of tokens or experts.
     pub fn is_integer(self) -> bool {
         matches!(self, Site::Ids | Site::Positions | Site::Layer(_, Part::Experts) | Site::Argmax)

@@ -181,11 +181,6 @@ impl Tensor {
         self.values(0..self.len()).map(|value| value as i64).collect()
     }
 
-    /// Positions as the t, h and w planes of the first `rows` rows, or of all. None if no layout has that many.
-    pub fn position_planes(&self, rows: Option<usize>) -> Option<ndarray::Array2<i64>> {
-        crate::positions::three_planes(self, rows)
-    }
-
     /// The same bytes read as another type, with no shape.
     pub fn retyped(&self, dtype: Dtype) -> Option<Self> {
         Self::bare(self.data.clone(), dtype, self.origin.clone()).ok()

@@ -37,6 +37,8 @@ def test_version_help_and_completions(program):
         ("probe --expl", "--explain"),
         ("reference --flo", "--floor"),
         ("layerbisect compare --min", "--min-agreement"),
+        ("layerbisect probe --expl", "--explain"),
+        ("layerbisect reference --flo", "--floor"),
     ],
 )
 def test_bash_completes_a_flag(line, expected):

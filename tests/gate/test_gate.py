@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from ports import GOLDEN, GOLDENS, clearest_rows, margins, port
-from support import Dump, compare, write_json
+from support import ROOT, Dump, compare, write_json
 
 GOLD = Dump(GOLDEN)
 ROWS = len(GOLD["ids"])
@@ -123,6 +123,13 @@ def test_a_baseline_of_another_prompt_or_model_is_refused(tmp_path, baseline):
     other_model = port(tmp_path / "model", clearest_rows(30))
     for golden, what in ((other_prompt, "prompt"), (GOLDENS / "llama", "prompt"), (other_model, "model")):
         assert f"made for another {what}" in compare(golden, golden, "--baseline", baseline, expect=2).stderr
+
+
+def test_a_baseline_of_the_first_release_is_read():
+    """Release 0.1.0 wrote it for a port that differed in rows 3 and 11, and it is never remade."""
+    dump = ROOT / "dump/tests/version-1"
+    gate = compare(dump, dump, "--baseline", ROOT / "dump/tests/version-1-baseline.json", "--json").json["gate"]
+    assert (gate["passed"], gate["baseline"]["gained"], gate["baseline"]["lost"]) == (True, [3, 11], [])
 
 
 def test_a_baseline_survives_a_move_and_an_editor(tmp_path, ours, baseline):

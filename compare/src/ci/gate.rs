@@ -4,40 +4,15 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use layerbisect_dump::{Floor, Site};
-use serde::Serialize;
 
 use super::baseline::{ALONE, Baseline, Record, fingerprint};
-use super::{Case, CiOptions, Outcome, exit_code};
+use super::{Case, CaseResult, CiOptions, exit_code};
+use crate::report::{Changes, Gate};
 use crate::words::{count, share, some_of};
 use crate::{Agreement, Choice, Pair, Report, Side, Status};
 
 /// Another engine's worst flip may give up this many times the logit that the floor run's worst did.
 const FLOOR_HEADROOM: f64 = 2.0;
-
-/// The gate's ruling on one case.
-#[derive(Debug, Clone, Default, Serialize)]
-pub(crate) struct Gate {
-    pub passed: bool,
-    /// Why not, in words.
-    pub failures: Vec<String>,
-    pub min_agreement: Option<f64>,
-    pub baseline: Option<Changes>,
-    /// Whether today's rows were written to the baseline.
-    pub recorded: bool,
-}
-
-/// How the rows differ from the baseline's.
-#[derive(Debug, Clone, Serialize)]
-pub(crate) struct Changes {
-    /// Rows that agreed, and now differ by more than a near-tie.
-    pub lost: Vec<Choice>,
-    /// Rows that agreed, and now differ by a near-tie.
-    pub near_ties: Vec<usize>,
-    /// Rows that differed, and now agree.
-    pub gained: Vec<usize>,
-    /// The most logit that a near-tie gives up.
-    pub near_tie: f64,
-}
 
 /// Rules on each case, and keeps the baseline.
 pub(super) struct Gatekeeper<'a> {
@@ -114,7 +89,7 @@ impl<'a> Gatekeeper<'a> {
         }
         self.baseline.write(path)?;
         for case in cases {
-            if let Outcome::Compared(report) = &mut case.outcome {
+            if let CaseResult::Compared(report) = &mut case.result {
                 report.gate.iter_mut().for_each(|gate| gate.recorded = true);
             }
         }
@@ -194,7 +169,7 @@ fn changes(pair: &Pair, report: &Report, argmax: &Agreement, recorded: &Record) 
     let near_tie = near_tie(pair, report, argmax);
     // At 4 bits the limit is past all the reference's best tokens, and alone would let any garbage pass.
     let is_near_tie =
-        |flip: &Choice| flip.regret.is_some_and(|regret| regret <= near_tie) && !report.scene.is_far(flip);
+        |flip: &Choice| flip.regret.is_some_and(|regret| regret <= near_tie) && !report.subject.is_far(flip);
     let mut changes = Changes { lost: Vec::new(), near_ties: Vec::new(), gained: Vec::new(), near_tie };
     for choice in &argmax.choices {
         match (!recorded.disagree.contains(&choice.row), choice.agrees()) {

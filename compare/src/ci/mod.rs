@@ -10,9 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::{Options, Pair, Report, compare};
-pub(crate) use gate::Gate;
 use gate::Gatekeeper;
-pub(crate) use suite::{Case, Outcome, case_names, exit_code};
+pub(crate) use suite::{Case, CaseResult, case_names, exit_code};
 
 /// The flags that only `compare` has.
 #[derive(Debug, Clone, Default, clap::Args)]
@@ -56,7 +55,7 @@ pub(crate) fn judge_all(
         Some(names) => suite::run(reference, ours, names, options, &mut gatekeeper)?,
         None => {
             let report = judge(reference, ours, &gatekeeper.name_alone(reference)?, options, &mut gatekeeper)?;
-            vec![Case::alone(ours, Outcome::Compared(Box::new(report)))]
+            vec![Case::alone(ours, CaseResult::Compared(Box::new(report)))]
         }
     };
     gatekeeper.save_if_passed(&mut cases)?;

@@ -14,12 +14,12 @@ use crate::{Options, Report};
 #[derive(Debug)]
 pub(crate) struct Case {
     pub name: String,
-    pub outcome: Outcome,
+    pub result: CaseResult,
 }
 
 /// The texts say what happened.
 #[derive(Debug)]
-pub(crate) enum Outcome {
+pub(crate) enum CaseResult {
     Compared(Box<Report>),
     /// The suite has this case, and a side lacks its dump.
     Missing(String),
@@ -30,20 +30,20 @@ pub(crate) enum Outcome {
 
 impl Case {
     /// The one case of a run that is no suite.
-    pub fn alone(ours: &Path, outcome: Outcome) -> Self {
-        Self { name: ours.display().to_string(), outcome }
+    pub fn alone(ours: &Path, result: CaseResult) -> Self {
+        Self { name: ours.display().to_string(), result }
     }
 
     pub fn report(&self) -> Option<&Report> {
-        if let Outcome::Compared(report) = &self.outcome { Some(report) } else { None }
+        if let CaseResult::Compared(report) = &self.result { Some(report) } else { None }
     }
 
     pub fn exit_code(&self) -> u8 {
-        match &self.outcome {
-            Outcome::Compared(report) => report.exit_code(),
-            Outcome::Missing(_) => 1,
-            Outcome::Error(_) => 2,
-            Outcome::Unchecked(_) => 0,
+        match &self.result {
+            CaseResult::Compared(report) => report.exit_code(),
+            CaseResult::Missing(_) => 1,
+            CaseResult::Error(_) => 2,
+            CaseResult::Unchecked(_) => 0,
         }
     }
 }
@@ -77,7 +77,7 @@ pub(super) fn run(
     let all: BTreeSet<String> =
         names.iter().cloned().chain(recorded.iter().cloned()).chain(sub_folders(ours)).collect();
     let cases = all.into_iter().progress().with_finish(ProgressFinish::AndClear).map(|name| {
-        let outcome = match (names.contains(&name), dump_of(ours, &name)) {
+        let result = match (names.contains(&name), dump_of(ours, &name)) {
             (true, Some(dump)) => {
                 let floor_from =
                     options.floor_from.as_ref().map(|suite| dump_of(suite, &name).unwrap_or(suite.join(&name)));
@@ -88,17 +88,17 @@ pub(super) fn run(
                     &Options { floor_from, ..options.clone() },
                     gatekeeper,
                 ) {
-                    Ok(report) => Outcome::Compared(Box::new(report)),
-                    Err(error) => Outcome::Error(format!("{error:#}")),
+                    Ok(report) => CaseResult::Compared(Box::new(report)),
+                    Err(error) => CaseResult::Error(format!("{error:#}")),
                 }
             }
-            (true, None) => Outcome::Missing(format!("{} has no dump of this case.", ours.display())),
+            (true, None) => CaseResult::Missing(format!("{} has no dump of this case.", ours.display())),
             (false, _) if recorded.contains(&name) => {
-                Outcome::Missing(format!("The baseline has this case, and {} does not.", reference.display()))
+                CaseResult::Missing(format!("The baseline has this case, and {} does not.", reference.display()))
             }
-            (false, _) => Outcome::Unchecked(format!("{} has no such case.", reference.display())),
+            (false, _) => CaseResult::Unchecked(format!("{} has no such case.", reference.display())),
         };
-        Case { name, outcome }
+        Case { name, result }
     });
     Ok(cases.collect())
 }

@@ -2,8 +2,8 @@
 
 use layerbisect_dump::{Part, Precision, Site, Spread, Tap};
 
-use super::{FloorSource, TapFloor, combine, scaled};
-use crate::Pair;
+use super::{combine, scaled};
+use crate::{FloorSource, Pair, TapFloor};
 
 /// Assumed where the dumps don't show how deep the model is.
 const DEPTH: usize = 32;

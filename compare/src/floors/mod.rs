@@ -5,36 +5,9 @@ mod built_in;
 use layerbisect_dump::{ArgmaxFloor, Dtype, Floor, Precision, RowFloor, Site, Spread, Tap};
 
 use crate::measure::Measured;
-use crate::{Pair, PrecisionSource, RowKind, spread};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum FloorSource {
-    /// The reference ran at this precision.
-    Measured,
-    /// From the dump given to `--floor-from`.
-    HealthyDump,
-    /// A cautious guess, raised where the reference's bf16 floor shows the model to be sensitive.
-    BuiltIn,
-}
-
-/// The relative row errors that a healthy port shows at one tap.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct TapFloor {
-    pub text: Spread,
-    pub image: Spread,
-    pub after_image: Spread,
-    pub source: FloorSource,
-}
+use crate::{FloorSource, Pair, PrecisionSource, RowKind, TapFloor, spread};
 
 impl TapFloor {
-    pub fn of(&self, kind: RowKind) -> Spread {
-        match kind {
-            RowKind::Text => self.text,
-            RowKind::Image => self.image,
-            RowKind::AfterImage => self.after_image,
-        }
-    }
-
     /// Adds error that comes in through the pictures. It can't reach the text before them.
     pub(crate) fn carrying(self, carried: Spread) -> Self {
         let add = |own| combine(own, carried, f64::hypot);

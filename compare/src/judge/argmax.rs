@@ -9,9 +9,8 @@ use std::collections::BTreeMap;
 use layerbisect_dump::{ArgmaxFloor, Precision, Site, Spread, Tap};
 
 use super::rows::{F32_ROUNDING, headroom};
-use crate::choices::{self, Candidates, Choices};
 use crate::floors::Floors;
-use crate::measure::Measured;
+use crate::measure::{Candidates, Measured, NextTokens, greedy};
 use crate::words::{count, row_word, share};
 use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread};
 
@@ -99,7 +98,7 @@ pub(super) fn judge(
     floors: Floors,
     measured: &Measured,
     tap: Tap,
-    choices: &Choices,
+    choices: &NextTokens,
     carried: Option<Spread>,
 ) -> (TapReport, Agreement) {
     let mut errors = vec![f32::NAN; choices.rows.last().map_or(0, |last| last.row + 1)];
@@ -121,7 +120,7 @@ pub(super) fn judge(
     (report, agreement)
 }
 
-fn by_margins(tap: Tap, choices: &Choices, allowance: &Allowance) -> (Status, String) {
+fn by_margins(tap: Tap, choices: &NextTokens, allowance: &Allowance) -> (Status, String) {
     let rows = choices.rows.len();
     let ArgmaxFloor { max_regret, mean_regret, .. } = choices.as_floor();
     let (total, allowed) = (mean_regret * rows as f64, allowance.all_rows(&choices.candidates));
@@ -158,7 +157,7 @@ fn by_count(floors: Floors, agreement: &Agreement) -> (Status, String) {
     }
 }
 
-fn agreement(floors: Floors, choices: &Choices, allowance: &Allowance) -> Agreement {
+fn agreement(floors: Floors, choices: &NextTokens, allowance: &Allowance) -> Agreement {
     let agrees: Vec<bool> = choices.rows.iter().map(|choice| choice.agrees()).collect();
     let share = |rows: &[bool]| rows.iter().filter(|&&agrees| agrees).count() as f64 / rows.len() as f64;
     let (rows, near_tie) = (agrees.len(), NEAR_TIE_TEMPERATURES * allowance.temperature);
@@ -228,7 +227,7 @@ pub(super) fn fed_tokens(floors: Floors, measured: &Measured, carried: Option<Sp
     let report =
         TapReport::new(tap, Status::Noise, (0..=parting.step).map(|step| (step == parting.step).into()).collect());
     // Where the port dumped the choice itself, that tap is judged, after the layers that led to it.
-    let is_judged_as_argmax = choices::greedy(&pair.ours).is_some_and(|greedy| parting.step < greedy.len());
+    let is_judged_as_argmax = greedy(&pair.ours).is_some_and(|greedy| parting.step < greedy.len());
     let allowed = Allowance::fit(floors, measured, carried).one_row(pair.reference.rows);
     Some(match parting.regret.filter(|&regret| regret > allowed && !is_judged_as_argmax) {
         Some(regret) => {

@@ -5,7 +5,7 @@ use layerbisect_dump::{Excerpt, Tap};
 use super::rows;
 use crate::floors::{Floors, scaled};
 use crate::measure::Measured;
-use crate::pair::View;
+use crate::metrics::View;
 use crate::{Pattern, Status, TapFloor, TapReport};
 
 /// Values are printed with four decimals.

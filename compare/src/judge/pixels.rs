@@ -5,8 +5,7 @@ use rayon::prelude::*;
 
 use super::rows::{self, F32_ROUNDING};
 use crate::floors::Floors;
-use crate::metrics::RowErrors;
-use crate::pair::View;
+use crate::metrics::{RowErrors, View};
 use crate::{FloorSource, Pattern, Status, TapReport, spread};
 
 /// Two levels, and room for storing them in 16 bits.

@@ -3,14 +3,16 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod kernel;
+mod view;
 
 use std::ops::Range;
 
 use layerbisect_dump::Spread;
 use rayon::prelude::*;
 
-use crate::pair::View;
 use kernel::Squares;
+pub use view::Rows;
+pub(crate) use view::View;
 
 /// A row's norm counts as at least this share of the median norm, so that a row of zeros has a finite error.
 const LEAST_NORM: f64 = 1e-3;
@@ -63,7 +65,20 @@ pub(crate) fn sampled_error(reference: &View, ours: impl Fn(usize) -> Vec<f32>, 
     if rows.is_empty() { f64::INFINITY } else { spread(errors).median }
 }
 
-pub(crate) fn shared_rows(reference: &View, ours: &View, end: usize) -> Range<usize> {
+/// Whether two tensors have no more in common than any two would.
+pub(crate) fn is_unrelated(reference: &View, ours: &View) -> bool {
+    distance(reference, ours) > 0.9
+}
+
+/// The sampled error of two views, which is infinite if their widths differ.
+pub(crate) fn distance(reference: &View, ours: &View) -> f64 {
+    match reference.width == ours.width {
+        true => sampled_error(reference, |row| ours.piece(row, 0), shared_rows(reference, ours, usize::MAX)),
+        false => f64::INFINITY,
+    }
+}
+
+fn shared_rows(reference: &View, ours: &View, end: usize) -> Range<usize> {
     reference.rows.start.max(ours.rows.start)..reference.rows.end.min(ours.rows.end).min(end)
 }
 

@@ -2,30 +2,30 @@
 
 use super::{gate, sentences};
 use crate::Status;
-use crate::ci::{Case, Outcome};
+use crate::ci::{Case, CaseResult};
 use crate::words::count;
 
 /// One word for a case, and the status whose colour it takes.
 pub(super) fn result(case: &Case) -> (&'static str, Status) {
-    match (&case.outcome, case.exit_code()) {
-        (Outcome::Missing(_), _) => ("missing", Status::Diverged),
-        (Outcome::Error(_), _) => ("error", Status::Diverged),
-        (Outcome::Unchecked(_), _) => ("unchecked", Status::Unclear),
-        (Outcome::Compared(_), 0) => ("passed", Status::Match),
-        (Outcome::Compared(_), 1) => ("failed", Status::Diverged),
-        (Outcome::Compared(_), _) => ("inconclusive", Status::Unclear),
+    match (&case.result, case.exit_code()) {
+        (CaseResult::Missing(_), _) => ("missing", Status::Diverged),
+        (CaseResult::Error(_), _) => ("error", Status::Diverged),
+        (CaseResult::Unchecked(_), _) => ("unchecked", Status::Unclear),
+        (CaseResult::Compared(_), 0) => ("passed", Status::Match),
+        (CaseResult::Compared(_), 1) => ("failed", Status::Diverged),
+        (CaseResult::Compared(_), _) => ("inconclusive", Status::Unclear),
     }
 }
 
 /// The sentence that accounts for a case's result.
 pub(super) fn reason(case: &Case) -> String {
-    match &case.outcome {
-        Outcome::Compared(report) => {
+    match &case.result {
+        CaseResult::Compared(report) => {
             let (word, rest) =
                 report.gate.as_ref().map_or_else(|| sentences::verdict(report), |ruled| gate::ruling(report, ruled));
             format!("{word}{rest}")
         }
-        Outcome::Missing(why) | Outcome::Error(why) | Outcome::Unchecked(why) => why.clone(),
+        CaseResult::Missing(why) | CaseResult::Error(why) | CaseResult::Unchecked(why) => why.clone(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use layerbisect_dump::TOP_K;
 
-use crate::ci::Gate;
+use crate::report::Gate;
 use crate::words::{self, count};
 use crate::{Choice, Report};
 
@@ -68,7 +68,7 @@ pub(super) fn flip(report: &Report, choice: &Choice) -> [String; 6] {
         token(choice.reference),
         token(choice.ours),
         logit(choice.margin),
-        if report.scene.is_far(choice) { format!(">{}", logit(choice.regret)) } else { logit(choice.regret) },
+        if report.subject.is_far(choice) { format!(">{}", logit(choice.regret)) } else { logit(choice.regret) },
     ]
 }
 

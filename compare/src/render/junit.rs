@@ -4,10 +4,10 @@ use anstream::adapter::strip_str;
 use maud::{PreEscaped, html};
 
 use super::{cases, printable, terminal};
-use crate::ci::{Case, Outcome};
+use crate::ci::{Case, CaseResult};
 
 pub(super) fn render(cases: &[Case]) -> String {
-    let is_skipped = |case: &Case| matches!(case.outcome, Outcome::Unchecked(_));
+    let is_skipped = |case: &Case| matches!(case.result, CaseResult::Unchecked(_));
     let with_code = |codes: &[u8]| cases.iter().filter(|case| codes.contains(&case.exit_code())).count();
     let (tests, failures, errors) = (cases.len(), with_code(&[1, 3]), with_code(&[2]));
     let skipped = cases.iter().filter(|case| is_skipped(case)).count();

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::gate_table::lost_rows;
 use super::table::{colour, paint};
 use super::{cases, printable};
-use crate::ci::{Case, Outcome, exit_code};
+use crate::ci::{Case, CaseResult, exit_code};
 
 pub(super) fn table(cases: &[Case]) -> String {
     let names: Vec<_> = cases.iter().map(|case| printable(&case.name)).collect();
@@ -27,7 +27,7 @@ pub(super) fn table(cases: &[Case]) -> String {
 pub(super) fn json(cases: &[Case]) -> Value {
     let one = |case: &Case| {
         let mut object = json!({"name": case.name, "result": cases::result(case).0, "reason": cases::reason(case)});
-        if let (Outcome::Compared(report), Value::Object(object)) = (&case.outcome, &mut object) {
+        if let (CaseResult::Compared(report), Value::Object(object)) = (&case.result, &mut object) {
             object.extend(json!(report).as_object().cloned().unwrap_or_default());
         }
         object

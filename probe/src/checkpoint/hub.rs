@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use hf_hub::Cache;
 use hf_hub::api::sync::ApiBuilder;
 
-use crate::weights::{INDEX_FILE, SINGLE_FILE};
+use super::{INDEX_FILE, SINGLE_FILE};
 
 pub fn is_id(model: &str) -> bool {
     let is_name = |part: &str| {

@@ -16,6 +16,10 @@ pub use config::Config;
 /// What a manifest calls the model that is compiled in.
 pub const BUILT_IN: &str = "built-in";
 
+/// The weights are in one file, or in the shards that an index names.
+pub const SINGLE_FILE: &str = "model.safetensors";
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+
 pub struct Checkpoint {
     /// What a manifest records: a hub id, an absolute folder or [`BUILT_IN`].
     pub name: String,

@@ -63,7 +63,7 @@ pub struct Cli {
 
     /// Print the completion script for a shell
     #[arg(long, value_name = "SHELL", exclusive = true, help_heading = None)]
-    pub completions: Option<clap_complete::Shell>,
+    pub completions: Option<layerbisect_compare::Completions>,
 }
 
 /// Of the flags that come from `compare`, only `--json` means anything without `--explain`.

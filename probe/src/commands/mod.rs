@@ -15,10 +15,8 @@ use crate::cli::{Cli, ListFormat};
 use crate::faults;
 
 pub fn dispatch(cli: &Cli) -> Result<ExitCode> {
-    if let Some(shell) = cli.completions {
-        let mut script = Vec::new();
-        clap_complete::generate(shell, &mut Cli::command(), "probe", &mut script);
-        return print(&String::from_utf8_lossy(&script));
+    if let Some(completions) = cli.completions {
+        return print(&completions.text(Cli::command()));
     }
     if let [reference, ours] = &cli.explain[..] {
         return explain::run(cli, reference, ours);

@@ -6,10 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, SafeTensors};
 use tch::{Device, Kind, Tensor};
 
-use crate::checkpoint::Checkpoint;
-
-pub const SINGLE_FILE: &str = "model.safetensors";
-pub const INDEX_FILE: &str = "model.safetensors.index.json";
+use crate::checkpoint::{Checkpoint, INDEX_FILE, SINGLE_FILE};
 
 pub struct Stored {
     pub dtype: Dtype,

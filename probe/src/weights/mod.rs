@@ -17,7 +17,6 @@ use tch::Device;
 use crate::checkpoint::{Checkpoint, Config};
 pub use engine::EngineWeights;
 use files::Stored;
-pub use files::{INDEX_FILE, SINGLE_FILE};
 pub use weight::Weight;
 use weight::{Budget, Origin};
 

@@ -7,7 +7,7 @@ use layerbisect_dump::{Site, Tap};
 use serde_json::{Value, json};
 
 use super::thumbnails;
-use crate::scene::Positions;
+use crate::report::Positions;
 use crate::{Choice, Report, RowKind, Status, TapReport, Verdict};
 
 /// The heat map's cells on one page, a byte each. Beyond it, a cell is the worst of some neighbouring rows.
@@ -35,13 +35,13 @@ pub(super) fn of(report: &Report, reports: usize) -> Value {
     let sites = lane_sites(report);
     let stride = (sites.len() * (columns.rows + columns.steps)).div_ceil(CELLS / reports).max(1);
     let choices = report.argmax.as_ref().map_or(&[][..], |argmax| &argmax.choices);
-    let spans = report.scene.spans.iter().filter(|span| span.prompt_rows().end <= columns.rows);
+    let spans = report.subject.spans.iter().filter(|span| span.prompt_rows().end <= columns.rows);
     json!({
         "rows": columns.rows,
         "steps": columns.steps,
         "kinds": report.layout.kinds.iter().map(|&kind| char::from(b'0' + kind as u8)).collect::<String>(),
         "ids": report.ids,
-        "decodeIds": report.scene.decode_ids,
+        "decodeIds": report.subject.decode_ids,
         "tokens": tokens(report, choices),
         "firstTap": report.tap.map(|tap| Tap::from(tap.site)),
         "firstColumn": report.tap.zip(report.first_row).and_then(|(tap, row)| columns.of(tap, row)),
@@ -50,13 +50,13 @@ pub(super) fn of(report: &Report, reports: usize) -> Value {
         "lanes": sites.into_iter().map(|site| lane(report, site, columns, stride)).collect::<Vec<_>>(),
         "argmax": report.argmax.as_ref().map(|argmax| json!({
             "start": choices.first().map(|choice| choice.row),
-            "choices": choices.iter().map(|one| choice(one, report.scene.is_far(one))).collect::<Vec<_>>(),
+            "choices": choices.iter().map(|one| choice(one, report.subject.is_far(one))).collect::<Vec<_>>(),
             "nearTie": argmax.near_tie,
             "floor": argmax.floor,
         })),
-        "positions": report.scene.positions.each_ref().map(|side| planes(side, columns)),
+        "positions": report.subject.positions.each_ref().map(|side| planes(side, columns)),
         "spans": spans.collect::<Vec<_>>(),
-        "pictures": thumbnails::of(&report.scene.pictures, reports),
+        "pictures": thumbnails::of(&report.subject.pictures, reports),
     })
 }
 
@@ -124,7 +124,7 @@ fn choice(choice: &Choice, is_far: bool) -> Value {
 
 fn tokens(report: &Report, choices: &[Choice]) -> BTreeMap<i64, String> {
     let chosen = choices.iter().flat_map(|choice| [choice.reference, choice.ours]);
-    let ids = report.ids.iter().chain(&report.scene.decode_ids).copied().chain(chosen);
+    let ids = report.ids.iter().chain(&report.subject.decode_ids).copied().chain(chosen);
     ids.filter_map(|id| Some((id, report.tokens.get(&id)?.chars().take(TOKEN_CHARS).collect()))).collect()
 }
 

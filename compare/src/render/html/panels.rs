@@ -98,7 +98,7 @@ fn costliest_flips(report: &Report, argmax: &Agreement) -> Markup {
 
 pub(super) fn pictures(report: &Report) -> Markup {
     html! {
-        @if !report.scene.spans.is_empty() {
+        @if !report.subject.spans.is_empty() {
             section.pictures {
                 h2 { "Error over the picture" select aria-label="Tap" {} }
                 p.caption {

@@ -41,11 +41,11 @@ pub(super) fn opening(report: &Report) -> Markup {
 }
 
 fn subject(report: &Report) -> Markup {
-    let [reference, ours] = report.scene.paths.each_ref().map(|path| printable(&path.display().to_string()));
+    let [reference, ours] = report.subject.paths.each_ref().map(|path| printable(&path.display().to_string()));
     html! {
         p.subject {
             b { (ours) } " against " b { (reference) }
-            @if let Some(model) = &report.scene.model { " · " (printable(model)) }
+            @if let Some(model) = &report.subject.model { " · " (printable(model)) }
             " · judged at " (report.precision)
         }
     }
@@ -90,7 +90,7 @@ pub(super) fn closing(report: &Report) -> Markup {
             h2 { "What was compared" }
             dl {
                 (fact("Compared", &tap_list(report.taps.iter().map(|tap| tap.tap))))
-                @if let Some(prompt) = &report.scene.prompt { dt { "Prompt" } dd.prompt { (prompt_text(prompt)) } }
+                @if let Some(prompt) = &report.subject.prompt { dt { "Prompt" } dd.prompt { (prompt_text(prompt)) } }
                 (fact("Unchecked", &tap_list(report.unchecked.iter().copied())))
                 (fact("Not read", &some_of(&report.ignored)))
                 @for notice in &report.notices { (advice("Note", notice)) }

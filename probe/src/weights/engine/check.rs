@@ -16,13 +16,13 @@ const LEAST: f64 = 1e-6;
 const ROWS_AT_ONCE: i64 = 4096;
 const SAMPLE: i64 = 8;
 
-pub struct Outcome {
+pub struct Checked {
     /// The engine's values in the checkpoint's layout, if they can be brought into it.
     pub values: Option<Tensor>,
     pub problem: Option<String>,
 }
 
-impl Outcome {
+impl Checked {
     pub fn unusable(problem: String) -> Self {
         Self { values: None, problem: Some(problem) }
     }
@@ -99,7 +99,7 @@ impl Target {
     }
 }
 
-pub fn check(stored: &Tensor, target: &Target, changes: &[Change], head_size: Option<i64>) -> Outcome {
+pub fn check(stored: &Tensor, target: &Target, changes: &[Change], head_size: Option<i64>) -> Checked {
     let (found, wanted) = (axes(&stored.size()), axes(&target.shape));
     let stored = match (&found[..], &wanted[..]) {
         _ if found == wanted => stored.reshape(&target.shape),
@@ -110,10 +110,10 @@ pub fn check(stored: &Tensor, target: &Target, changes: &[Change], head_size: Op
         (&[rows, columns], _) if wanted == [columns, rows] => {
             let values = undone(&stored.reshape([rows, columns]).tr().reshape(&target.shape), changes);
             let values = target.fits(&values).then(|| values.contiguous());
-            return Outcome { values, problem: Some("is transposed".into()) };
+            return Checked { values, problem: Some("is transposed".into()) };
         }
         _ => {
-            return Outcome::unusable(format!(
+            return Checked::unusable(format!(
                 "has shape {:?}, where the checkpoint has {:?}",
                 stored.size(),
                 target.shape
@@ -122,11 +122,11 @@ pub fn check(stored: &Tensor, target: &Target, changes: &[Change], head_size: Op
     };
     let values = undone(&stored, changes);
     if target.fits(&values) {
-        return Outcome { values: Some(values.contiguous()), problem: None };
+        return Checked { values: Some(values.contiguous()), problem: None };
     }
     match mend(&stored, &values, target, changes, head_size) {
-        Some((values, problem)) => Outcome { values: Some(values.contiguous()), problem: Some(problem.into()) },
-        None => Outcome::unusable(target.describe(&values)),
+        Some((values, problem)) => Checked { values: Some(values.contiguous()), problem: Some(problem.into()) },
+        None => Checked::unusable(target.describe(&values)),
     }
 }
 

@@ -18,7 +18,7 @@ use tch::{Kind, Tensor};
 use super::files::Stored;
 use crate::checkpoint::Config;
 use crate::progress;
-use check::{Outcome, Target, check};
+use check::{Checked, Target, check};
 use conversion::Conversion;
 use findings::Findings;
 use pack::{Entry, Pack};
@@ -54,7 +54,7 @@ pub(super) fn adopt(
     for name in progress::bar("weights", names.len()).wrap_iter(names.iter()) {
         let stored = tensors.get_mut(name).expect("a name from this map");
         let Some(original) = stored.view() else { continue };
-        let (label, Outcome { values, problem }) = examine(&mut pack, &conversion, name, &original)?;
+        let (label, Checked { values, problem }) = examine(&mut pack, &conversion, name, &original)?;
         if let Some(problem) = problem {
             let remedy = if values.is_some() { "the run undoes that" } else { "the run uses the checkpoint's" };
             findings.add(&label, format!("{problem}; {remedy}"));
@@ -80,7 +80,7 @@ fn untie_head(tensors: &mut BTreeMap<String, Stored>, pack: &mut Pack) -> Option
 }
 
 /// Also gives the name under which to report the tensor.
-fn examine(pack: &mut Pack, conversion: &Conversion, name: &str, original: &Tensor) -> Result<(String, Outcome)> {
+fn examine(pack: &mut Pack, conversion: &Conversion, name: &str, original: &Tensor) -> Result<(String, Checked)> {
     let checked = |entry: Entry| -> Result<_> {
         let target = Target::new(original, entry.kind.as_deref());
         let outcome = check(&entry.read()?, &target, &conversion.changes(name), conversion.rotated_head_size(name));
@@ -92,7 +92,7 @@ fn examine(pack: &mut Pack, conversion: &Conversion, name: &str, original: &Tens
     // Without a head, llama.cpp uses the embedding table, which is right if the checkpoint's two are equal.
     let table = (pack.is_gguf && name.ends_with(HEAD)).then(|| pack.take(TABLE, &original.size())).flatten();
     let as_head = table.map(checked).transpose()?.filter(|(_, outcome)| outcome.problem.is_none());
-    Ok(as_head.unwrap_or_else(|| (name.to_owned(), Outcome::unusable("is missing".into()))))
+    Ok(as_head.unwrap_or_else(|| (name.to_owned(), Checked::unusable("is missing".into()))))
 }
 
 /// A model that is too large for f32 keeps its matrices in f16, which rounds far less than quantised kernels do.

@@ -1,64 +1,21 @@
 //! Two dumps, with every tap brought to the reference's rows and widths.
 
-mod align;
-mod shapes;
-
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use layerbisect_dump::{Dump, Manifest, NameMap, Site, Tap, Tensor};
 use ndarray::Array2;
 
-use crate::capture::hidden_states;
-use crate::{Options, RowLayout};
-pub(crate) use align::Aligned;
-use shapes::Shapes;
+use crate::align::{Aligned, Shapes, row_layout};
+use crate::capture_mistakes::{self, Mistake, hidden_states};
+use crate::report::Subject;
+use crate::{Options, RowLayout, Rows};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Reference,
     Ours,
-}
-
-/// A tap's values, without padding.
-#[derive(Debug, Clone)]
-pub struct Rows<V> {
-    pub values: V,
-    /// Which rows `values` holds: all of them, or only the last.
-    pub present: Range<usize>,
-}
-
-/// A stored tensor as rows. Its first stored row is `rows.start`.
-#[derive(Debug, Clone)]
-pub(crate) struct View {
-    pub tensor: Tensor,
-    pub width: usize,
-    pub rows: Range<usize>,
-}
-
-impl View {
-    /// A tensor of unknown width is one row, of any length, so rows are copied in pieces of this many values.
-    pub const PIECE: usize = 1 << 18;
-
-    fn elements(&self, row: usize) -> Range<usize> {
-        let start = (row - self.rows.start) * self.width;
-        start..start + self.width
-    }
-
-    pub fn bytes(&self, row: usize) -> &[u8] {
-        self.tensor.bytes(self.elements(row))
-    }
-
-    pub fn row(&self, row: usize) -> Vec<f32> {
-        self.tensor.to_f32(self.elements(row))
-    }
-
-    pub fn piece(&self, row: usize, first_column: usize) -> Vec<f32> {
-        let Range { start, end } = self.elements(row);
-        self.tensor.to_f32(start + first_column..end.min(start + first_column + Self::PIECE))
-    }
 }
 
 /// The reference's dump and the port's.
@@ -68,6 +25,8 @@ pub struct Pair {
     pub(crate) ours: Aligned,
     /// The dump of `--floor-from`.
     pub(crate) healthy: Option<Aligned>,
+    /// Those of the port's taps that are stored wrongly.
+    pub(crate) storage_mistakes: Vec<Mistake>,
     layout: RowLayout,
 }
 
@@ -80,14 +39,13 @@ impl Pair {
         hidden_states::rename_last_of_reference(&mut reference, &ours);
         let shapes = Shapes::infer(&reference, &ours);
         let reference = Aligned::reference(reference, &shapes)?;
-        let against_reference = |dump: Dump| {
-            check_same_architecture(&reference.dump, &dump)?;
-            Aligned::against(dump, &reference, &shapes)
+        let (ours, storage_mistakes) = align_port(ours, &reference, &shapes)?;
+        let healthy = match &options.floor_from {
+            Some(path) => Some(align_port(open(path, &map)?, &reference, &shapes)?.0),
+            None => None,
         };
-        let ours = against_reference(ours)?;
-        let healthy = options.floor_from.as_deref().map(|path| against_reference(open(path, &map)?)).transpose()?;
-        let layout = RowLayout::of(&reference, &ours);
-        Ok(Self { reference, ours, healthy, layout })
+        let layout = row_layout(&reference, &ours);
+        Ok(Self { reference, ours, healthy, storage_mistakes, layout })
     }
 
     pub fn dump(&self, side: Side) -> &Dump {
@@ -128,6 +86,21 @@ impl Pair {
         manifests.flat_map(|manifest| manifest.tokens.clone()).collect()
     }
 
+    pub(crate) fn subject(&self) -> Subject {
+        let (sides, reference) = ([Side::Reference, Side::Ours], self.dump(Side::Reference));
+        let manifest = reference.manifest();
+        Subject {
+            paths: sides.map(|side| self.dump(side).path().to_owned()),
+            model: manifest.and_then(|manifest| manifest.model.clone()),
+            prompt: manifest.and_then(|manifest| manifest.request.prompt.clone()),
+            pictures: reference.pictures(),
+            spans: manifest.map(|manifest| manifest.image_spans.clone()).unwrap_or_default(),
+            decode_ids: self.ids(Side::Reference, Site::Ids.tap(true)).map(|ids| ids.values).unwrap_or_default(),
+            positions: sides.map(|side| [false, true].map(|decode| self.positions(side, decode))),
+            candidates: reference.top_k(false).map(|best| best.ids),
+        }
+    }
+
     /// Every dump that was opened.
     pub(crate) fn sides(&self) -> impl Iterator<Item = &Aligned> {
         [&self.reference, &self.ours].into_iter().chain(&self.healthy)
@@ -151,6 +124,16 @@ fn open(path: &Path, map: &NameMap) -> Result<Dump> {
         bail!("{}: holds no tap{found}; name files like ids.i32 and layer.0.out.f32, or use --map", path.display());
     }
     Ok(dump)
+}
+
+fn align_port(mut dump: Dump, reference: &Aligned, shapes: &Shapes) -> Result<(Aligned, Vec<Mistake>)> {
+    check_same_architecture(&reference.dump, &dump)?;
+    dump.split_deepstack(reference.dump.tensor(Site::Deepstack(0)).map(Tensor::len))?;
+    dump.join_argmax_lines(Some(reference.rows))?;
+    hidden_states::rename_last_of_port(&mut dump, reference);
+    let mistakes = capture_mistakes::in_storage(&dump, reference);
+    let unread = mistakes.iter().flat_map(|mistake| mistake.taps.clone()).collect();
+    Ok((Aligned::against(dump, unread, reference, shapes)?, mistakes))
 }
 
 fn check_same_architecture(reference: &Dump, ours: &Dump) -> Result<()> {

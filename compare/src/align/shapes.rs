@@ -30,7 +30,7 @@ impl Family {
 }
 
 #[derive(Debug)]
-pub(super) struct Shapes {
+pub(crate) struct Shapes {
     /// The reference's prompt rows.
     pub rows: usize,
     stated: BTreeMap<Tap, usize>,

@@ -1,14 +1,24 @@
 //! The one result that every renderer reads. What the JSON leaves out is marked `serde(skip)`.
 
+mod advice;
+mod floor;
+mod gate;
+mod layout;
+mod pattern;
+mod subject;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
 use layerbisect_dump::{Precision, Stage, Tap};
 use serde::Serialize;
 
-use crate::ci::Gate;
-use crate::scene::Scene;
-use crate::{Advice, Pattern, RowLayout, TapFloor};
+pub use advice::Advice;
+pub use floor::{FloorSource, TapFloor};
+pub(crate) use gate::{Changes, Gate};
+pub use layout::{RowKind, RowLayout};
+pub use pattern::Pattern;
+pub(crate) use subject::{Positions, Subject};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -74,7 +84,7 @@ pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) gate: Option<Gate>,
     #[serde(skip)]
-    pub(crate) scene: Scene,
+    pub(crate) subject: Subject,
     /// The reference's prompt ids.
     #[serde(skip)]
     pub ids: Vec<i64>,

@@ -2,15 +2,13 @@
 
 mod next;
 mod notices;
-mod wording;
 
 use layerbisect_dump::{Part, Site};
-pub use wording::Advice;
 
-use crate::capture::Mistake;
+use crate::capture_mistakes::Mistake;
 use crate::floors::Floors;
 use crate::measure::Measured;
-use crate::{Options, PrecisionSource, Report, Status};
+use crate::{Advice, Options, PrecisionSource, Report, Status};
 
 /// No 16-bit arithmetic gets a whole layer this close.
 const ONLY_F32: f64 = 1e-5;

@@ -3,7 +3,7 @@
 use layerbisect_dump::{Dump, Site, Tap};
 
 use super::storage::error;
-use crate::pair::Aligned;
+use crate::align::Aligned;
 
 /// A tensor this near to the reference's `final_norm` is no layer's output.
 const NEAR: f64 = 0.5;

@@ -1,10 +1,11 @@
 //! A small fault crosses the limit some layers after it began. This follows the raised error back to its start.
 
-use layerbisect_dump::{Part, Precision, Site, Spread, Tap};
+use layerbisect_dump::{Precision, Site, Spread};
 
+use super::advice;
 use crate::floors::Floors;
 use crate::measure::Measured;
-use crate::{Report, RowLayout, Status, TapReport, advice, judge, spread};
+use crate::{Report, RowLayout, Status, TapReport, judge, spread};
 
 /// A failure began at the tap before it only if that already had this share of its excess over the floor.
 const CONTINUOUS: f64 = 0.25;
@@ -40,16 +41,11 @@ fn follow_back<'a>(taps: &'a [TapReport], failed: usize, layout: &RowLayout) -> 
             || rows.as_ref().is_some_and(|rows| rows.are_apart_in(earlier, layout));
         if earlier.status <= Status::Noise && is_raised {
             origin = earlier;
-        } else if !is_branch(earlier.tap) {
+        } else if !earlier.tap.site.is_branch() {
             break;
         }
     }
     origin
-}
-
-/// Whether the tap is only added to the residual stream, so that an error can pass it by.
-pub(crate) fn is_branch(tap: Tap) -> bool {
-    matches!(tap.site, Site::Layer(_, Part::Attn | Part::Mlp) | Site::Deepstack(_))
 }
 
 /// A failure that spares the first rows. They show how noisy this very port is, which is a finer rule than the floor.

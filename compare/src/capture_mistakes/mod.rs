@@ -6,9 +6,7 @@ mod storage;
 
 use layerbisect_dump::Tap;
 
-use crate::metrics::{sampled_error, shared_rows};
-use crate::pair::View;
-pub(crate) use placement::in_placement;
+pub(crate) use placement::{Dumps, in_placement};
 pub(crate) use storage::in_storage;
 
 #[derive(Debug, Clone)]
@@ -17,18 +15,6 @@ pub(crate) struct Mistake {
     pub taps: Vec<Tap>,
     pub what: String,
     pub fix: String,
-}
-
-/// Whether two tensors have no more in common than any two would.
-pub(crate) fn is_unrelated(reference: &View, ours: &View) -> bool {
-    distance(reference, ours) > 0.9
-}
-
-fn distance(reference: &View, ours: &View) -> f64 {
-    match reference.width == ours.width {
-        true => sampled_error(reference, |row| ours.piece(row, 0), shared_rows(reference, ours, usize::MAX)),
-        false => f64::INFINITY,
-    }
 }
 
 /// Whether another reading of a tensor brings it home: near the reference, and far nearer than it was.

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use layerbisect_dump::{ImageSpan, Site};
+use layerbisect_dump::ImageSpan;
 use ndarray::Array2;
 
-use crate::{Choice, Pair, Rows, Side};
+use crate::{Choice, Rows};
 
 #[derive(Debug, Clone)]
-pub(crate) struct Scene {
+pub(crate) struct Subject {
     /// The reference's dump and the port's.
     pub paths: [PathBuf; 2],
     pub model: Option<String>,
@@ -20,28 +20,13 @@ pub(crate) struct Scene {
     /// The reference's and the port's.
     pub positions: [Positions; 2],
     /// The reference's best tokens at each prompt row, where it kept them.
-    candidates: Option<Array2<i64>>,
+    pub candidates: Option<Array2<i64>>,
 }
 
 /// Those of the prompt, and those of the decode steps.
 pub(crate) type Positions = [Option<Rows<Array2<i64>>>; 2];
 
-impl Scene {
-    pub fn of(pair: &Pair) -> Self {
-        let (sides, reference) = ([Side::Reference, Side::Ours], pair.dump(Side::Reference));
-        let manifest = reference.manifest();
-        Self {
-            paths: sides.map(|side| pair.dump(side).path().to_owned()),
-            model: manifest.and_then(|manifest| manifest.model.clone()),
-            prompt: manifest.and_then(|manifest| manifest.request.prompt.clone()),
-            pictures: reference.pictures(),
-            spans: manifest.map(|manifest| manifest.image_spans.clone()).unwrap_or_default(),
-            decode_ids: pair.ids(Side::Reference, Site::Ids.tap(true)).map(|ids| ids.values).unwrap_or_default(),
-            positions: sides.map(|side| [false, true].map(|decode| pair.positions(side, decode))),
-            candidates: reference.top_k(false).map(|best| best.ids),
-        }
-    }
-
+impl Subject {
     /// Whether the port chose none of the reference's best tokens. The choice's regret is then only a lower bound.
     pub fn is_far(&self, choice: &Choice) -> bool {
         let candidates = self.candidates.as_ref().filter(|candidates| choice.row < candidates.nrows());

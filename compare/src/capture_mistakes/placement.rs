@@ -2,24 +2,31 @@
 
 use layerbisect_dump::{Part, Site, Tap};
 
-use super::{Mistake, distance, explains};
+use super::{Mistake, explains};
+use crate::align::Aligned;
 use crate::measure::Measured;
-use crate::origin::is_branch;
-use crate::pair::View;
+use crate::metrics::{View, distance};
 use crate::words::{self, tap_list};
-use crate::{Pair, RowKind, Status, TapReport, spread};
+use crate::{RowKind, RowLayout, Status, TapReport, spread};
 
 /// An error this large that vanishes at the next tap was never in the model.
 const GROSS: f32 = 0.05;
 /// An error has vanished when this share of it is left.
 const VANISHED: f64 = 0.1;
 
-pub(crate) fn in_placement(pair: &Pair, measured: &Measured, taps: &[TapReport]) -> Vec<Mistake> {
+#[derive(Clone, Copy)]
+pub(crate) struct Dumps<'a> {
+    pub reference: &'a Aligned,
+    pub ours: &'a Aligned,
+    pub layout: &'a RowLayout,
+}
+
+pub(crate) fn in_placement(dumps: Dumps, measured: &Measured, taps: &[TapReport]) -> Vec<Mistake> {
     let wrong =
         || taps.iter().filter(|report| report.status == Status::Diverged && report.first_non_finite().is_none());
     if wrong().any(|report| report.tap.site.layer().is_some())
         && let Some(mistake) =
-            one_buffer(pair).filter(|_| !layers_are_idle(pair, taps)).or_else(|| numbered_from_one(pair, taps))
+            one_buffer(dumps).filter(|_| !layers_are_idle(dumps, taps)).or_else(|| numbered_from_one(dumps, taps))
     {
         return vec![mistake];
     }
@@ -28,30 +35,30 @@ pub(crate) fn in_placement(pair: &Pair, measured: &Measured, taps: &[TapReport])
     for report in wrong().rev() {
         let is_sound = |later: &&TapReport| !mistakes.iter().any(|mistake| mistake.taps.contains(&later.tap));
         let later: Vec<_> = taps.iter().filter(|later| later.tap > report.tap).filter(is_sound).collect();
-        mistakes.extend(after_final_norm(pair, report.tap).or_else(|| not_borne_out(pair, measured, report, &later)));
+        mistakes.extend(after_final_norm(dumps, report.tap).or_else(|| not_borne_out(dumps, measured, report, &later)));
     }
     mistakes.reverse();
     mistakes
 }
 
 /// The port's `layer.N.out` taps of the prompt.
-fn layer_outputs(pair: &Pair) -> Vec<(usize, &View)> {
-    let outputs = pair.ours.views.iter().filter_map(|(tap, view)| match tap.site {
+fn layer_outputs(dumps: Dumps<'_>) -> Vec<(usize, &View)> {
+    let outputs = dumps.ours.views.iter().filter_map(|(tap, view)| match tap.site {
         Site::Layer(layer, Part::Out) if !tap.decode => Some((layer, view)),
         _ => None,
     });
     outputs.collect()
 }
 
-fn layer_taps(pair: &Pair) -> Vec<Tap> {
-    pair.ours.views.keys().copied().filter(|tap| tap.site.layer().is_some()).collect()
+fn layer_taps(dumps: Dumps) -> Vec<Tap> {
+    dumps.ours.views.keys().copied().filter(|tap| tap.site.layer().is_some()).collect()
 }
 
-fn one_buffer(pair: &Pair) -> Option<Mistake> {
-    let outputs = layer_outputs(pair);
+fn one_buffer(dumps: Dumps) -> Option<Mistake> {
+    let outputs = layer_outputs(dumps);
     let same = |a: &View, b: &View| a.rows == b.rows && a.rows.clone().all(|row| a.bytes(row) == b.bytes(row));
     (outputs.len() > 1 && outputs.windows(2).all(|two| same(two[0].1, two[1].1))).then(|| Mistake {
-        taps: layer_taps(pair),
+        taps: layer_taps(dumps),
         what: format!("Every layer holds the same buffer: all {} layer.N.out taps are identical.", outputs.len()),
         fix: "Copy each layer's output when it is made, before the engine reuses its memory, then compare again."
             .to_owned(),
@@ -59,20 +66,20 @@ fn one_buffer(pair: &Pair) -> Option<Mistake> {
 }
 
 /// Layers that add nothing hold one buffer too, but that is the embeddings, and the head shows it.
-fn layers_are_idle(pair: &Pair, taps: &[TapReport]) -> bool {
-    let [embed, first] = [Site::Embed, Site::Layer(0, Part::Out)].map(|site| pair.reference.views.get(&site.into()));
-    let holds_embeddings = layer_outputs(pair).first().zip(embed).is_some_and(|(&(_, ours), embed)| {
+fn layers_are_idle(dumps: Dumps, taps: &[TapReport]) -> bool {
+    let [embed, first] = [Site::Embed, Site::Layer(0, Part::Out)].map(|site| dumps.reference.views.get(&site.into()));
+    let holds_embeddings = layer_outputs(dumps).first().zip(embed).is_some_and(|(&(_, ours), embed)| {
         explains(distance(embed, ours), first.map_or(1.0, |first| distance(first, ours)))
     });
     let mut head = taps.iter().filter(|report| !report.tap.decode && report.tap.site >= Site::FinalNorm).peekable();
     holds_embeddings && head.peek().is_some() && head.all(|report| report.status == Status::Diverged)
 }
 
-fn numbered_from_one(pair: &Pair, taps: &[TapReport]) -> Option<Mistake> {
+fn numbered_from_one(dumps: Dumps, taps: &[TapReport]) -> Option<Mistake> {
     // transformers' hidden_states begin with the embeddings, which also puts every layer one place late.
     let after = |layers: usize| layers.checked_sub(1).map_or(Site::Embed, |last| Site::Layer(last, Part::Out));
-    let from = |layers: usize, ours: &View| Some(distance(pair.reference.views.get(&after(layers).into())?, ours));
-    let outputs = layer_outputs(pair);
+    let from = |layers: usize, ours: &View| Some(distance(dumps.reference.views.get(&after(layers).into())?, ours));
+    let outputs = layer_outputs(dumps);
     let compared =
         outputs.iter().filter_map(|&(layer, ours)| Some((layer, ours, from(layer, ours)?, from(layer + 1, ours)?)));
     let compared: Vec<_> = compared.collect();
@@ -87,15 +94,15 @@ fn numbered_from_one(pair: &Pair, taps: &[TapReport]) -> Option<Mistake> {
             shifted < as_given && two_back.is_none_or(|two_back| shifted < two_back)
         });
     is_shifted.then(|| Mistake {
-        taps: layer_taps(pair),
+        taps: layer_taps(dumps),
         what: "Layers are numbered from 1: the port's layer.N.out holds the reference's layer N-1.".to_owned(),
         fix: "Number the layers from 0, or add --map 'layer.{N}.out=layer.{N-1}.out', then compare again.".to_owned(),
     })
 }
 
-fn after_final_norm(pair: &Pair, tap: Tap) -> Option<Mistake> {
+fn after_final_norm(dumps: Dumps, tap: Tap) -> Option<Mistake> {
     let Site::Layer(_, Part::Out) = tap.site else { return None };
-    let (reference, ours) = (&pair.reference.views, pair.ours.views.get(&tap)?);
+    let (reference, ours) = (&dumps.reference.views, dumps.ours.views.get(&tap)?);
     let normed = distance(reference.get(&Site::FinalNorm.tap(tap.decode))?, ours);
     explains(normed, distance(reference.get(&tap)?, ours)).then(|| Mistake {
         taps: vec![tap],
@@ -105,7 +112,7 @@ fn after_final_norm(pair: &Pair, tap: Tap) -> Option<Mistake> {
 }
 
 /// A grossly wrong tap whose successor is fine.
-fn not_borne_out(pair: &Pair, measured: &Measured, report: &TapReport, later: &[&TapReport]) -> Option<Mistake> {
+fn not_borne_out(dumps: Dumps, measured: &Measured, report: &TapReport, later: &[&TapReport]) -> Option<Mistake> {
     let tap = report.tap;
     let next = later.iter().find(|later| later.noise.is_some() && depends_on(later.tap, tap))?;
     let level = (3.0 * report.floor as f32).max(GROSS).max(0.1 * report.max.min(1.0) as f32);
@@ -129,7 +136,7 @@ fn not_borne_out(pair: &Pair, measured: &Measured, report: &TapReport, later: &[
         _ if 2 * gross.len() < report.rows => return None,
         _ => {
             let image: Vec<_> =
-                (0..next.errors.len()).filter(|&row| pair.layout().kind(next.tap, row) == RowKind::Image).collect();
+                (0..next.errors.len()).filter(|&row| dumps.layout.kind(next.tap, row) == RowKind::Image).collect();
             over(&after.relative, &image)? / report.median.min(1.0)
         }
     };
@@ -150,7 +157,7 @@ fn depends_on(later: Tap, earlier: Tap) -> bool {
         Site::Deepstack(set) => later.site > Site::Layer(set, Part::Out),
         _ => true,
     };
-    later.decode == earlier.decode && !is_branch(later) && is_reached
+    later.decode == earlier.decode && !later.site.is_branch() && is_reached
 }
 
 fn meaning(site: Site) -> &'static str {

@@ -3,8 +3,8 @@
 use layerbisect_dump::Precision;
 
 use super::Context;
+use crate::align::Aligned;
 use crate::floors::Floors;
-use crate::pair::Aligned;
 use crate::words::{self, tap_list};
 use crate::{FloorSource, Pair, PrecisionSource, Report, Status, Verdict};
 

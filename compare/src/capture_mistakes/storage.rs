@@ -2,9 +2,9 @@
 
 use layerbisect_dump::{Dtype, Dump, Site, Tap, Tensor};
 
-use super::{Mistake, distance, explains};
-use crate::metrics::sampled_error;
-use crate::pair::{Aligned, View};
+use super::{Mistake, explains};
+use crate::align::Aligned;
+use crate::metrics::{View, distance, sampled_error};
 use crate::words::tap_list;
 
 /// A tensor nearer to the reference than this is what it claims to be.

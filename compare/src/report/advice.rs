@@ -36,7 +36,7 @@ pub enum Advice {
     /// The pixels differ by rounding, which blurs the later stages.
     #[non_exhaustive]
     BypassPixels { ours: PathBuf },
-    /// Choices differ, and nothing says how close they were.
+    /// NextTokens differ, and nothing says how close they were.
     DumpFloatsOrMargins,
     /// The precision was assumed, and the port looks like f32.
     StateF32,

@@ -1,5 +1,8 @@
 //! Decides which rows each stored tensor holds.
 
+mod layout;
+mod shapes;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -7,10 +10,11 @@ use anyhow::{Result, anyhow, bail, ensure};
 use layerbisect_dump::{Dump, Manifest, Site, Tap, Tensor};
 use ndarray::{Array2, s};
 
-use super::shapes::{Family, Shapes};
-use super::{Rows, View};
-use crate::capture::{self, Mistake};
+use crate::metrics::{Rows, View, is_unrelated};
 use crate::words::{count, tap_list};
+pub(crate) use layout::row_layout;
+use shapes::Family;
+pub(crate) use shapes::Shapes;
 
 /// Each row's error is kept, so this bounds the memory that a tap takes.
 const MOST_ROWS: usize = 1 << 23;
@@ -23,26 +27,22 @@ pub(crate) struct Aligned {
     pub rows: usize,
     pub views: BTreeMap<Tap, View>,
     pub positions: BTreeMap<Tap, Rows<Array2<i64>>>,
-    /// Taps that are stored wrongly. They have no view.
-    pub mistakes: Vec<Mistake>,
+    pub unread: Vec<Tap>,
     padded: Vec<Tap>,
     last_row_only: Vec<Tap>,
     shapeless: Vec<Tap>,
 }
 
 impl Aligned {
-    pub(super) fn reference(dump: Dump, shapes: &Shapes) -> Result<Self> {
+    pub fn reference(dump: Dump, shapes: &Shapes) -> Result<Self> {
         let mut aligned = Self::empty(dump, shapes.rows);
         aligned.add_taps(shapes, None)?;
         Ok(aligned)
     }
 
-    pub(super) fn against(mut dump: Dump, reference: &Self, shapes: &Shapes) -> Result<Self> {
-        dump.split_deepstack(reference.dump.tensor(Site::Deepstack(0)).map(Tensor::len))?;
-        dump.join_argmax_lines(Some(reference.rows))?;
-        capture::hidden_states::rename_last_of_port(&mut dump, reference);
-        let mut aligned = Self::empty(dump, reference.rows);
-        aligned.mistakes = capture::in_storage(&aligned.dump, reference);
+    /// A port's dump. The `unread` taps are stored wrongly, and get no view.
+    pub fn against(dump: Dump, unread: Vec<Tap>, reference: &Self, shapes: &Shapes) -> Result<Self> {
+        let mut aligned = Self { unread, ..Self::empty(dump, reference.rows) };
         if let Some(ids) = aligned.usable(Site::Ids.into()).map(Tensor::to_i64) {
             aligned.rows = if reference.is_padded_to(&ids) { reference.rows } else { ids.len() };
         }
@@ -80,12 +80,12 @@ impl Aligned {
     }
 
     fn empty(dump: Dump, rows: usize) -> Self {
-        let (views, positions, mistakes, padded, last_row_only, shapeless) = Default::default();
-        Self { dump, rows, views, positions, mistakes, padded, last_row_only, shapeless }
+        let (views, positions, unread, padded, last_row_only, shapeless) = Default::default();
+        Self { dump, rows, views, positions, unread, padded, last_row_only, shapeless }
     }
 
     fn usable(&self, tap: Tap) -> Option<&Tensor> {
-        self.dump.tensor(tap).filter(|_| !self.mistakes.iter().any(|mistake| mistake.taps.contains(&tap)))
+        self.dump.tensor(tap).filter(|_| !self.unread.contains(&tap))
     }
 
     /// Whether `ids` are this dump's own and then a filler. One more token, or more whitespace, is a template bug.
@@ -237,9 +237,7 @@ impl Aligned {
         }
         // A wider model's bare files look like padded ones, until their values are read.
         let is_wider = |(tap, expected, view): &(Tap, &View, &View)| {
-            self.padded.contains(tap)
-                && view.tensor.len().is_multiple_of(self.rows)
-                && capture::is_unrelated(expected, view)
+            self.padded.contains(tap) && view.tensor.len().is_multiple_of(self.rows) && is_unrelated(expected, view)
         };
         match per_token.first() {
             Some((_, _, view)) if per_token.iter().all(is_wider) => bail!(

@@ -4,20 +4,21 @@ use anyhow::{Result, ensure};
 use layerbisect_dump::{ArgmaxFloor, Site, TOP_K, Tap, TopK};
 use rayon::prelude::*;
 
-use crate::pair::{Aligned, View};
+use crate::align::Aligned;
+use crate::metrics::View;
 use crate::{Choice, Parting};
 
 /// The reference's best tokens at one row, best first, with their logits.
 pub(crate) type Candidates = Vec<(i64, f64)>;
 
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Choices {
+pub(crate) struct NextTokens {
     pub rows: Vec<Choice>,
     /// One for each of `rows`, or none at all where the reference kept no logits.
     pub candidates: Vec<Candidates>,
 }
 
-impl Choices {
+impl NextTokens {
     /// The rows below `end` that both sides have, if any.
     pub fn of(reference: &Aligned, ours: &Aligned, tap: Tap, end: usize) -> Result<Option<Self>> {
         let (Some(expected), Some(found)) = (reference.ids(tap), ours.ids(tap)) else { return Ok(None) };

@@ -2,9 +2,9 @@
 
 use layerbisect_dump::{Part, Precision, Site, Stage, Tap};
 
-use super::{Advice, Context, looks_like_f32};
+use super::{Context, looks_like_f32};
 use crate::floors::Floors;
-use crate::{Options, PrecisionSource, Report, Status, Verdict, judge};
+use crate::{Advice, Options, PrecisionSource, Report, Status, Verdict, judge};
 
 pub(super) fn next(report: &Report, context: &Context) -> Vec<Advice> {
     let advice = match (report.verdict, report.tap, context.mistakes.first()) {

@@ -1,5 +1,7 @@
 //! The one pass over the data. Nothing here depends on the precision, so its result can be judged at several.
 
+mod next_tokens;
+
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
@@ -8,10 +10,11 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use layerbisect_dump::{Site, Tap};
 use rayon::prelude::*;
 
-use crate::choices::{Candidates, Choices, first_parting, prompt_candidates};
-use crate::metrics::{BadReference, RowErrors, non_finite_rows, row_errors};
-use crate::pair::{Aligned, View};
+use crate::align::Aligned;
+use crate::metrics::{BadReference, RowErrors, View, non_finite_rows, row_errors};
 use crate::{Parting, words};
+pub(crate) use next_tokens::{Candidates, NextTokens, greedy};
+use next_tokens::{first_parting, prompt_candidates};
 
 /// Below this many bytes the pass is over before a progress bar could be read.
 const QUIET_BYTES: u64 = 1 << 30;
@@ -20,7 +23,7 @@ const QUIET_BYTES: u64 = 1 << 30;
 #[derive(Debug, Default)]
 pub(crate) struct Measured {
     pub floats: BTreeMap<Tap, RowErrors>,
-    pub choices: BTreeMap<Tap, Choices>,
+    pub choices: BTreeMap<Tap, NextTokens>,
     /// Taps that could not be compared but hold NaN or Inf, which is a finding on its own.
     pub non_finite: BTreeMap<Tap, RowErrors>,
     pub parting: Option<Parting>,
@@ -50,7 +53,7 @@ impl Measured {
             };
         }
         for tap in [false, true].map(|decode| Site::Argmax.tap(decode)) {
-            let choices = Choices::of(reference, ours, tap, measured.comparable_rows(tap))?;
+            let choices = NextTokens::of(reference, ours, tap, measured.comparable_rows(tap))?;
             measured.choices.extend(choices.map(|choices| (tap, choices)));
         }
         Ok(measured)

@@ -1,17 +1,19 @@
 //! From each tap's status to one verdict: the earliest step that the later taps bear out.
 
+mod advice;
+mod origin;
+
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use layerbisect_dump::{Precision, Site, Stage, Tap};
 
-use crate::capture::{self, Mistake};
+use crate::align::Aligned;
+use crate::capture_mistakes::{self, Dumps, Mistake};
 use crate::floors::Floors;
 use crate::judge::{self, Judged};
 use crate::measure::Measured;
-use crate::pair::Aligned;
-use crate::scene::Scene;
-use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, advice, origin, words};
+use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, words};
 
 /// Compares every tap that both dumps have. Fails if the reference holds NaN or Inf.
 pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
@@ -45,7 +47,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         advice: Vec::new(),
         explanation: None,
         gate: None,
-        scene: Scene::of(pair),
+        subject: pair.subject(),
         ids: pair.reference.ids(Site::Ids.into()).map(|ids| ids.values).unwrap_or_default(),
         tokens: pair.tokens(),
         layout: pair.layout().clone(),
@@ -71,10 +73,11 @@ fn precision(pair: &Pair, options: &Options) -> (Precision, PrecisionSource) {
 }
 
 fn set_aside_mistakes(pair: &Pair, measured: &Measured, taps: &mut Vec<TapReport>) -> Vec<Mistake> {
-    let mut mistakes = pair.ours.mistakes.clone();
-    let unread = mistakes.iter().flat_map(|mistake| &mistake.taps);
+    let mut mistakes = pair.storage_mistakes.clone();
+    let unread = pair.ours.unread.iter();
     let unread: Vec<_> = unread.map(|&tap| TapReport::new(tap, Status::Mistapped, Vec::new())).collect();
-    mistakes.extend(capture::in_placement(pair, measured, taps));
+    let dumps = Dumps { reference: &pair.reference, ours: &pair.ours, layout: pair.layout() };
+    mistakes.extend(capture_mistakes::in_placement(dumps, measured, taps));
     for report in taps.iter_mut().filter(|report| report.first_non_finite().is_none()) {
         if mistakes.iter().any(|mistake| mistake.taps.contains(&report.tap)) {
             (report.status, report.detail) = (Status::Mistapped, None);
