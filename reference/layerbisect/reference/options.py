@@ -48,6 +48,7 @@ class Options:
     decode: int = 0
     floor: tuple[str, ...] = _DEFAULT_FLOORS
     weights: list[Path] = field(default_factory=list)
+    fault: list[str] = field(default_factory=list)
     device: str = "cpu"
     tower_mask: str = "auto"
     weight_budget: int | None = None
@@ -63,6 +64,8 @@ def parse(arguments: Sequence[str]) -> Options:
     options = _parser().parse_args(arguments, Options())
     if options.weights and options.floor is _DEFAULT_FLOORS:  # built-in floors would allow for other weights
         options.floor = ("bf16", "q8", "q4")
+    if options.fault:  # a faulty run stands for a port, and a port has no floors
+        options.floor = ()
     if options.suite is None:  # the cases of a suite bring flags of their own
         check(options)
     return options
@@ -142,6 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", type=_device, help="cpu (default), cuda[:N], xpu[:N], mps, or auto to spread over all GPUs")
     add("--tower-mask", choices=["auto", "always", "never"], help="mask the padding in MiniCPM-V 2.5 to 4.5's tower")
     add("--weights", metavar="FILE", type=Path, action="append", help="check and use an engine's GGUF; repeatable")
+    add("--fault", metavar="TEXT", action="append", help="make the mistake that a cause names; repeatable")
     add("--weight-budget", metavar="MB", type=_positive, help="widen a model larger than this a layer at a time")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the checkpoint")
 

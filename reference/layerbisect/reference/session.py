@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from contextlib import nullcontext
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +19,7 @@ from .checkpoint import Checkpoint
 from .devices import device_map, settle_vector_math
 from .errors import InputError, blame, notice
 from .families import open_family
+from .faults import making
 from .floors import measure_floors
 from .forward import Rows
 from .given import Given
@@ -69,7 +71,8 @@ class Session:
     def run(self, request: Request, prompt: Prompt) -> list[str]:
         """Gives the lines for stdout."""
         options = request.options
-        calls = self._dump(request, prompt, Path(options.dump)) if options.dump else self._forward(options, prompt)
+        with making(self.model, options, prompt) if options.fault else nullcontext():
+            calls = self._dump(request, prompt, Path(options.dump)) if options.dump else self._forward(options, prompt)
         lines = []
         if options.rows_argmax:
             lines.append("rows-argmax: " + " ".join(map(str, calls[0].argmax.tolist())))

@@ -1,0 +1,123 @@
+"""The order of a projection's output channels: fused parts and heads that a converter arranged otherwise."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..edit import Choice, Fault, Plainness
+from ..offers import Offers, Wording
+from ..patches import Patches
+from .weights import find_weights, used_modules, weights_of
+
+_FIX = "Keep the output channels of `{name}` of {site} in the checkpoint's order."
+_SWAPPED = Wording(
+    "halves-swapped", Plainness.WEIGHT, "exchanges the two halves of the outputs of `{name}` of {site}", _FIX
+)
+_AS_INTERLEAVED = Wording(
+    "read-interleaved",
+    Plainness.WEIGHT + 2,
+    "reads the outputs of `{name}` of {site} as interleaved parts ({value}: parts x channels at a time)",
+    _FIX,
+)
+_AS_BLOCKS = Wording(
+    "read-in-blocks",
+    Plainness.WEIGHT + 2,
+    "reads the interleaved outputs of `{name}` of {site} as whole blocks ({value}: parts x channels at a time)",
+    _FIX,
+)
+_PERMUTED = Wording(
+    "heads-permuted",
+    Plainness.WEIGHT + 4,
+    "has the channels of each head of {site} permuted for another rope, {value}",
+    "Leave the rows of the query and key weights in the checkpoint's order, or change the rope to match.",
+)
+_PERMUTATIONS = ("halves-to-neighbours", "neighbours-to-halves")
+_QUERY_OR_KEY = re.compile(r"w?[qk](_proj)?|query|key")
+
+
+def offer(offers: Offers) -> None:
+    for module in used_modules(offers):
+        parent = offers.places.parent.get(module)
+        for name, weight in weights_of(module):
+            is_table = isinstance(module, nn.Embedding | nn.Conv1d) or module is offers.trace.model.head
+            if weight.ndim in (2, 3) and "bias" not in name and not is_table:
+                _offer_fused(offers, module, name, weight, _head_width(parent))
+        if module in offers.trace.attention and _head_width(module) and _queries_and_keys(module):
+            offers.add(_PERMUTED, module, "", Choice(_PERMUTATIONS))
+
+
+def _offer_fused(offers: Offers, module: Any, name: str, weight: Tensor, head: int | None) -> None:
+    outputs = weight.shape[_output_axis(module)]
+    layouts = []
+    if outputs % 2 == 0:
+        offers.add(_SWAPPED, module, f".{name}", name=name)
+        layouts.append("2x1")
+    if head:
+        layouts += [f"{parts}x{head}" for parts in (2, 3) if outputs % (parts * head) == 0 and outputs > parts * head]
+    for wording in (_AS_INTERLEAVED, _AS_BLOCKS) if layouts else ():
+        offers.add(wording, module, f".{name}", Choice(tuple(layouts)), name=name)
+
+
+def _output_axis(module: Any) -> int:
+    return -1 if getattr(module, "is_transposed", False) or type(module).__name__ == "Conv1D" else -2
+
+
+def _head_width(attention: Any) -> int | None:
+    widths = (getattr(attention, name, None) for name in ("head_dim", "head_size", "attention_head_size"))
+    return next((width for width in widths if isinstance(width, int)), None)
+
+
+def _queries_and_keys(attention: Any) -> list[Any]:
+    return [child for name, child in attention.named_children() if _QUERY_OR_KEY.fullmatch(name)]
+
+
+def _reorder(patches: Patches, module: Any, name: str, order: Callable[[Tensor], Tensor]) -> None:
+    """Reorders a weight's outputs, and its bias with them. `order` rearranges the numbers of the channels."""
+
+    def edit(axis: int, weight: Tensor) -> Tensor:
+        return weight.index_select(axis, order(torch.arange(weight.shape[axis], device=weight.device)).flatten())
+
+    patches.edit_weight(module, name, partial(edit, _output_axis(module)))
+    if (bias := "bias" if name == "weight" else f"{name}_bias") in dict(weights_of(module)):
+        patches.edit_weight(module, bias, partial(edit, -1))
+
+
+def _swap_halves(patches: Patches, fault: Fault) -> None:
+    fault.no_value()
+    modules, name = find_weights(patches, fault)
+    for module in modules:
+        _reorder(patches, module, name, lambda channels: channels.view(2, -1).flip(0))
+
+
+def _regroup(patches: Patches, fault: Fault) -> None:
+    match = re.fullmatch("([1-9])x([1-9][0-9]{0,4})", fault.value or "")
+    if match is None:
+        raise fault.error("wants a number of parts and of channels at a time, such as 2x1 or 3x64")
+    parts, width = int(match[1]), int(match[2])
+    shape = (-1, parts, width) if fault.kind == _AS_INTERLEAVED.kind else (parts, -1, width)
+    modules, name = find_weights(patches, fault)
+    for module in modules:
+        _reorder(patches, module, name, lambda channels: channels.view(shape).transpose(0, 1))
+
+
+def _permute_heads(patches: Patches, fault: Fault) -> None:
+    to_neighbours = fault.choice(_PERMUTATIONS) == _PERMUTATIONS[0]
+    for attention in patches.places.find(fault, fault.target):
+        width = _head_width(attention)
+        if not width or not _queries_and_keys(attention):
+            raise fault.error(f"{fault.target!r} is no attention with projections of its own for queries and keys")
+        shape = (-1, 2, width // 2) if to_neighbours else (-1, width // 2, 2)
+        for projection in _queries_and_keys(attention):
+            _reorder(patches, projection, "weight", partial(lambda shape, channels: channels.view(shape).mT, shape))
+
+
+MAKERS = {
+    _SWAPPED.kind: _swap_halves,
+    _AS_INTERLEAVED.kind: _regroup,
+    _AS_BLOCKS.kind: _regroup,
+    _PERMUTED.kind: _permute_heads,
+}

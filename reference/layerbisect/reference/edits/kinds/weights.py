@@ -1,0 +1,244 @@
+"""Weights that a converter or loader got wrong: their values, their layout, or which tensor was taken."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..edit import Choice, Fault, Plainness, scale_around
+from ..offers import Offers, Wording
+from ..patches import Patches
+from ..places import is_norm
+
+_AS_STORED = "Load `{name}` of {site} as the checkpoint stores it, and use it as the model's code does."
+_LARGE = 1 << 26  # values; a table of the vocabulary is too slow to copy for each of many unlikely layouts
+
+
+def _wording(kind: str, rank: int, what: str) -> Wording:
+    return Wording(f"weight-{kind}", Plainness.WEIGHT + rank, what, _AS_STORED)
+
+
+@dataclass(frozen=True)
+class _Rule:
+    wording: Wording
+    suits: Callable[[Any, str, Tensor], bool]  # (module, name, weight)
+    edit: Callable[[Tensor], Tensor]
+
+
+def _is_bias(_: Any, name: str, weight: Tensor) -> bool:
+    return "bias" in name
+
+
+def _is_vector(module: Any, name: str, weight: Tensor) -> bool:
+    return weight.ndim <= 1 and not _is_bias(module, name, weight)
+
+
+def _is_gain(module: Any, name: str, weight: Tensor) -> bool:
+    return _is_vector(module, name, weight) or (is_norm(module) and name == "weight")
+
+
+def _is_bare(module: Any, name: str, weight: Tensor) -> bool:
+    """A vector with a role of its own, such as a decay rate or a sink."""
+    return weight.ndim <= 1 and name not in ("weight", "bias")
+
+
+def _is_matrix(module: Any, name: str, weight: Tensor) -> bool:
+    is_table = isinstance(module, nn.Embedding | nn.modules.conv._ConvNd) or weight.shape[-2:].numel() > _LARGE
+    return weight.ndim >= 2 and not is_table and not _is_bias(module, name, weight)
+
+
+def _is_kernel(module: Any, name: str, weight: Tensor) -> bool:
+    return isinstance(module, nn.modules.conv._ConvNd) and weight.ndim > 2 and weight.shape[-1] > 1
+
+
+def _is_patch_kernel(module: Any, name: str, weight: Tensor) -> bool:
+    return _is_kernel(module, name, weight) and weight.ndim > 3 and weight.shape[-1] == weight.shape[-2]
+
+
+def _is_added(module: Any, name: str, weight: Tensor) -> bool:
+    """A bias, or a tensor that is no matrix of a projection, such as a class token or a table of positions."""
+    return _is_bias(module, name, weight) or (name != "weight" and "proj" not in name and weight.numel() < _LARGE)
+
+
+_RULES = [
+    _Rule(_wording("zero", 0, "leaves out `{name}` of {site}, as if it were zero"), _is_added, torch.zeros_like),
+    _Rule(_wording("one", 0, "leaves out `{name}` of {site}, as if it were one"), _is_gain, torch.ones_like),
+    _Rule(_wording("plus-one", 0, "adds 1 to `{name}` of {site}"), _is_gain, lambda w: w + 1),
+    _Rule(_wording("minus-one", 2, "subtracts 1 from `{name}` of {site}"), _is_gain, lambda w: w - 1),
+    _Rule(_wording("negated", 4, "negates `{name}` of {site}"), _is_bare, torch.neg),
+    _Rule(_wording("exp", 4, "takes the exponential of `{name}` of {site} once too often"), _is_bare, torch.exp),
+    _Rule(_wording("minus-exp", 4, "takes -exp of `{name}` of {site} once too often"), _is_bare, lambda w: -w.exp()),
+    _Rule(_wording("reversed", 4, "reads `{name}` of {site} backwards"), _is_bare, lambda w: w.flip(-1)),
+    _Rule(
+        _wording("transposed", 2, "reads `{name}` of {site} transposed"),
+        _is_matrix,
+        lambda w: w.mT.reshape(w.shape),
+    ),
+    _Rule(
+        _wording("column-major", 4, "reads `{name}` of {site} column by column, though it is stored row by row"),
+        lambda *given: _is_matrix(*given) and given[2].shape[-1] != given[2].shape[-2],
+        lambda w: w.reshape(w.mT.shape).mT,
+    ),
+    _Rule(
+        _wording("kernel-flipped", 2, "applies the kernel of {site} back to front"),
+        _is_kernel,
+        lambda w: w.flip(list(range(2, w.ndim))),
+    ),
+    _Rule(_wording("kernel-transposed", 2, "exchanges height and width in {site}"), _is_patch_kernel, lambda w: w.mT),
+    _Rule(
+        _wording("channels-reversed", 2, "reverses the input channels of {site}, as with BGR for RGB"),
+        _is_patch_kernel,
+        lambda w: w.flip(1),
+    ),
+    _Rule(
+        _wording("channels-last", 4, "reads the kernel of {site} as if its channels were stored last"),
+        _is_patch_kernel,
+        lambda w: w.reshape(w.movedim(1, -1).shape).movedim(-1, 1),
+    ),
+    _Rule(
+        _wording(
+            "channels-first", 4, "feeds {site} patches whose channels come last, though its kernel has them first"
+        ),
+        _is_patch_kernel,
+        lambda w: w.movedim(1, -1).reshape(w.shape),
+    ),
+]
+_SCALED = _wording("scaled", 8, "multiplies `{name}` of {site} by {value}")
+_EXCHANGED = Wording(
+    "weight-exchanged",
+    Plainness.WEIGHT,
+    "exchanges the weights of {site} and `{other}`",
+    "Load the weights of {site} and `{other}` each under its own name.",
+)
+_COPIED = Wording(
+    "weight-copied", Plainness.WEIGHT + 2, "uses the weights of `{other}` for {site}", "Give {site} its own weights."
+)
+_OF_LAYER = Wording(
+    "weight-of-layer",
+    Plainness.WEIGHT + 6,
+    "uses the {value} layer's weights for {site}",
+    "Load the weights of {site} from its own layer.",
+)
+_NEIGHBOURS = {"previous": -1, "next": 1}
+
+
+def weights_of(module: Any) -> Iterator[tuple[str, Tensor]]:
+    """A module's own float tensors that a checkpoint stores."""
+    for name, weight in (*module._parameters.items(), *module._buffers.items()):
+        if weight is not None and weight.is_floating_point() and name not in module._non_persistent_buffers_set:
+            yield name, weight
+
+
+def used_modules(offers: Offers) -> list[Any]:
+    """The modules that the step runs, and those whose weights it reads without calling them."""
+    trace = offers.trace
+    read = [value for values in trace.values.values() for value in values.values() if isinstance(value, nn.Module)]
+    in_layers = [module for module in read if module in offers.places.of and offers.places.of[module].stack]
+    leaves = [module for module in in_layers if not module._modules and offers.places.parent[module] in trace.calls]
+    return list(dict.fromkeys([*trace.modules, *leaves]))
+
+
+def offer(offers: Offers) -> None:
+    for module in used_modules(offers):
+        weights = dict(weights_of(module))
+        for name, weight in weights.items():
+            _offer_values(offers, module, name, weight)
+        if weights:
+            _offer_other_tensors(offers, module)
+
+
+def _offer_values(offers: Offers, module: Any, name: str, weight: Tensor) -> None:
+    is_bias = _is_bias(module, name, weight)
+    if is_bias and not weight.any():
+        return
+    for rule in _RULES:
+        if rule.suits(module, name, weight) and (weight.ndim > 1 or not torch.equal(rule.edit(weight), weight)):
+            offers.add(rule.wording, module, f".{name}", with_like=is_bias or None, name=name)
+    if is_bias or _is_bare(module, name, weight):  # as when each of several ranks adds the bias
+        offers.add(_SCALED, module, f".{name}", scale_around(1.0, 4, 8), name=name)
+
+
+def _offer_other_tensors(offers: Offers, module: Any) -> None:
+    places, model = offers.places, offers.trace.model
+    place = places.of[module]
+    siblings = list(places.parent[module].named_children()) if place.path else []
+    alike = [(name, other) for name, other in siblings if _shapes(other) == _shapes(module)]
+    for index, (name, other) in enumerate(alike):
+        if other is not module and len(alike) <= 6:
+            if module in [earlier for _, earlier in alike[:index]]:
+                offers.add(
+                    _EXCHANGED, module, f":{places.of[other].name}", with_like=False, other=places.of[other].path
+                )
+            if is_norm(module):
+                offers.add(_COPIED, module, f":{places.of[other].name}", with_like=False, other=places.of[other].path)
+    table = model.language.get_input_embeddings()
+    if module is model.head and table.weight is not module.weight and table.weight.shape == module.weight.shape:
+        offers.add(_COPIED, module, f":{places.of[table].name}", other=places.of[table].path)
+    if place.stack and is_norm(module):
+        offers.add(_OF_LAYER, module, "", Choice(tuple(_NEIGHBOURS)))
+
+
+def _shapes(module: Any) -> dict[str, Any]:
+    return {name: weight.shape for name, weight in weights_of(module)}
+
+
+def find_weights(patches: Patches, fault: Fault) -> tuple[list[Any], str]:
+    """The modules that have the weight that a fault's MODULE.NAME names, and that name."""
+    target, _, name = fault.target.rpartition(".")
+    modules = [module for module in patches.places.find(fault, target) if name in dict(weights_of(module))]
+    if not modules:
+        raise fault.error(f"{target!r} has no weight named {name!r}")
+    return modules, name
+
+
+def _edit_values(rule: _Rule, patches: Patches, fault: Fault) -> None:
+    fault.no_value()
+    modules, name = find_weights(patches, fault)
+    for module in modules:
+        patches.edit_weight(module, name, rule.edit)
+
+
+def _scale(patches: Patches, fault: Fault) -> None:
+    factor = fault.number()
+    modules, name = find_weights(patches, fault)
+    for module in modules:
+        patches.edit_weight(module, name, lambda weight: weight * factor)
+
+
+def _take_weights(patches: Patches, fault: Fault, module: Any, other: Any) -> None:
+    shared = [(name, weight) for name, weight in weights_of(other) if _shapes(module).get(name) == weight.shape]
+    if not shared:
+        raise fault.error("those modules have no weights of the same name and shape")
+    for name, weight in shared:
+        patches.edit_weight(module, name, partial(lambda taken, own: taken.data.to(own), weight))
+
+
+def _take_from_sibling(patches: Patches, fault: Fault) -> None:
+    fault.no_value()
+    target, _, source = fault.target.partition(":")
+    patches.places.find(fault, source)
+    for module in patches.places.find(fault, target):
+        for other in patches.places.in_layer(source, patches.places.of[module].layer)[:1]:
+            _take_weights(patches, fault, module, other)
+            if fault.kind == _EXCHANGED.kind:
+                _take_weights(patches, fault, other, module)
+
+
+def _take_from_neighbour(patches: Patches, fault: Fault) -> None:
+    step = _NEIGHBOURS[fault.choice(tuple(_NEIGHBOURS))]
+    for module in patches.places.find(fault, fault.target):
+        place = patches.places.of[module]
+        for other in patches.places.in_layer(place.name, place.layer + step) if place.layer is not None else []:
+            _take_weights(patches, fault, module, other)
+
+
+MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
+    **{rule.wording.kind: partial(_edit_values, rule) for rule in _RULES},
+    _SCALED.kind: _scale,
+    _EXCHANGED.kind: _take_from_sibling,
+    _COPIED.kind: _take_from_sibling,
+    _OF_LAYER.kind: _take_from_neighbour,
+}

@@ -1,0 +1,69 @@
+"""Collects the edits that the kinds propose for a step, and merges those of different layers."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .edit import Edit, Parameter, Scale, Source, Stack
+from .places import is_norm
+from .trace import Trace
+
+
+@dataclass(frozen=True)
+class Wording:
+    """One kind of edit. `what` and `fix` may hold {site}, {value} and fields of the kind's own."""
+
+    kind: str
+    plainness: int
+    what: str
+    fix: str
+
+
+class Offers:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.places = trace, trace.places
+        self.found: dict[str, tuple[Edit, frozenset[int]]] = {}
+
+    def add(
+        self,
+        wording: Wording,
+        module: Any,
+        detail: str = "",
+        parameter: Parameter = None,
+        source: Source | None = None,
+        with_like: bool | None = None,
+        **fields: str,
+    ) -> None:
+        """Offers the edit `KIND:MODULE` + `detail`. By default a norm is also edited with its like."""
+        place = self.places.of[module]
+        site = f"`{place.path}`" if place.path else "the layer" if place.stack else "the model's forward"
+        targets = {place.name: (site, place.path or None)}
+        groups = [[module]]
+        source = source or self.trace.call_sites.get(module)
+        for name, described in self.places.groups(module).items():
+            members = self.places.in_layer(name, place.layer)
+            is_wanted = is_norm(module) or ".all." in f"{name}." if with_like is None else with_like
+            if is_wanted and members not in groups:
+                groups.append(members)
+                targets[name] = (described, self._common_path(members))
+        for name, (described, path) in targets.items():
+            edit = worded(wording, name + detail, parameter, place.stack, site=described, **fields)
+            # Where a group and one of its members compute the same function, the member says more.
+            edit = replace(edit, site=path, source=source, plainness=edit.plainness + (name != place.name))
+            self.add_edit(edit, frozenset() if place.layer is None else frozenset([place.layer]))
+
+    def add_edit(self, edit: Edit, layers: frozenset[int]) -> None:
+        first, earlier = self.found.get(edit.key, (edit, layers))
+        if isinstance(first.parameter, Scale) and first.parameter != edit.parameter:
+            first = replace(first, parameter=replace(first.parameter, healthy=None))
+        self.found[edit.key] = (first, earlier | layers)
+
+    def _common_path(self, modules: list[Any]) -> str | None:
+        parents = {self.places.parent[module] for module in modules}
+        return (self.places.of[parents.pop()].path or None) if len(parents) == 1 else None
+
+
+def worded(wording: Wording, target: str, parameter: Parameter, stack: Stack | None, **fields: str) -> Edit:
+    what, fix = (text.format(value="{value}", **fields) for text in (wording.what, wording.fix))
+    return Edit(
+        f"{wording.kind}:{target}", wording.kind, parameter, stack, what, fix, None, None, int(wording.plainness)
+    )

@@ -1,0 +1,215 @@
+"""Watches one healthy replay: which modules and lines run within the step, and on what."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from types import CodeType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..model import Model
+from .attention_calls import AttentionCall, AttentionCalls
+from .code import Function, blocks_in, files_of, helper_call, label_of
+from .edit import Source, Stack
+from .patches import Change, Patches, named_arguments
+from .places import is_rotary, places_of
+from .rebuild import same
+from .rehearsal import Arguments, Patch, Stage, stages_of
+from .settings import Read, record_reads
+
+_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Enough of a tensor to tell whether another could stand in for it, and whether that would change anything."""
+
+    shape: tuple[int, ...]
+    is_float: bool
+    fingerprint: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    arguments: dict[str, Any]
+    output: Any
+
+
+class Trace:
+    """Tensors are kept as `Seen`, numbers and modules as they are, and tuples item by item."""
+
+    def __init__(self, model: Model, run: Callable[[], None], is_inside: Callable[[], bool]) -> None:
+        self.model, self.places, self.run, self._is_inside = model, places_of(model), run, is_inside
+        self.calls: dict[Any, ModuleCall] = {}  # the first call of each module that lies wholly within the step
+        # For each module and function: the first value of each expression, and the variables before each statement.
+        self.values: dict[tuple[Any, Function], dict[str, Any]] = defaultdict(dict)
+        self.attention: dict[Any, AttentionCall] = {}
+        self.readers: dict[Read, set[Any]] = defaultdict(set)  # the modules that read each config key in the step
+        self.early_reads: set[Read] = set()  # the config keys that are read on the way to the layers
+        self.side_inputs: dict[Stack, dict[int, Arguments]] = {}  # of every layer
+        self._is_rehearsing = False
+        self._running: list[Any] = []
+        with Patches(model) as patches:
+            for stack, stage in stages_of(model).items():
+                patches.wrap(stage.holder, partial(self._rehearse, stack, stage))
+            for module in self.places.of:
+                patches.wrap(module, partial(self._watch, module))
+            for file in {file for module in self.places.of for file in files_of(type(module))}:
+                for function in file.functions:
+                    patches.set(function.live, "__code__", _watched(function))
+            patches.set(_Watcher, "trace", self)
+            patches.part(AttentionCalls).watch(self._watch_attention)
+            record_reads(patches, self._note_read)
+            run()
+        # The attributes that each module's code reads, and where. A module without an entry runs code that we don't see.
+        self.attributes: dict[Any, dict[str, Source]] = {}
+        self.call_sites: dict[Any, Source] = {}  # where each module is first named
+        for (module, function), values in self.values.items():
+            attributes = self.attributes.setdefault(module, {})
+            for label, value in values.items():
+                if isinstance(node := function.nodes[label], ast.Attribute):
+                    attributes.setdefault(node.attr, function.source(node))
+                    if isinstance(value, nn.Module):
+                        self.call_sites.setdefault(value, function.source(node))
+        self._with_own_forward = {module for module, function in self.values if function.code.co_name == "forward"}
+        self.modules = list(dict.fromkeys([*self.calls, *self.attributes]))  # all that run, wholly or in part
+
+    def uses(self, change: Change) -> bool:
+        """Whether the step reads the attribute of a module that `change` sets."""
+        module = change.owner
+        if module in self.calls and module not in self._with_own_forward:
+            return "dropout" not in type(module).__name__.lower()
+        holders = (module, self.places.parent.get(module))
+        return any(change.name in self.attributes.get(holder, ()) for holder in holders)
+
+    def layers_reached(self, patches: dict[Any, Patch]) -> dict[Any, set[Any] | None]:
+        """For each patch, the layers whose side inputs it changes; None if it makes the model fail. Runs the step."""
+        reached: dict[Any, set[Any] | None] = {}
+
+        def hold(stack: Stack, stage: Stage, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            rehearse = partial(stage.rehearse, partial(forward, *args, **kwargs), last=len(stage.layers) - 1)
+            healthy = self.side_inputs.get(stack, {})
+            for key, patch in patches.items() if stack in self.side_inputs and stack not in done else ():
+                try:
+                    edited = rehearse([patch])
+                except Exception:  # whatever the model's code raises on such a config
+                    reached[key] = None
+                    continue
+                if (layers := reached.setdefault(key, set())) is not None:
+                    layers |= {stage.layers[index] for index in healthy if not same(healthy[index], edited.get(index))}
+            done.add(stack)
+            return forward(*args, **kwargs)
+
+        done: set[Stack] = set()
+        with Patches(self.model) as scratch:
+            for stack, stage in stages_of(self.model).items():
+                scratch.wrap(stage.holder, partial(hold, stack, stage))
+            self.run()
+        return reached
+
+    def _rehearse(self, stack: Stack, stage: Stage, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if stack not in self.side_inputs and not self._is_rehearsing:
+            self._is_rehearsing = True
+            with suppress(Exception):  # a model whose layers can't be stood in for gets no edits of side inputs
+                self.side_inputs[stack] = stage.rehearse(partial(forward, *args, **kwargs), [], len(stage.layers) - 1)
+            self._is_rehearsing = False
+        return forward(*args, **kwargs)
+
+    def is_inside(self) -> bool:
+        return not self._is_rehearsing and self._is_inside()
+
+    def _note_read(self, read: Read) -> None:
+        if self._is_rehearsing:
+            self.early_reads.add(read)
+        elif self._running and self._is_inside():
+            self.readers[read].add(self._running[-1])
+
+    def note(self, function: Function, label: str, value: Any) -> None:
+        module = self._running[-1] if self._running else None
+        if module is not None and self.is_inside() and self._acts_here(module):
+            values = self.values[module, function]
+            if label not in values:
+                values[label] = _describe(value)
+
+    def _acts_here(self, module: Any) -> bool:
+        """Rope tables that are made before the layers act in the layers, not in the step that makes them."""
+        return self.places.of[module].stack is not None or not is_rotary(module)
+
+    def _watch(self, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.is_inside() and module not in self.calls and self._acts_here(module)
+        arguments = _describe(named_arguments(module, args, kwargs)) if is_new else {}
+        self._running.append(module)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._running.pop()
+        if is_new and self.is_inside():
+            self.calls[module] = ModuleCall(arguments, _describe(output))
+        return output
+
+    def _watch_attention(self, call: AttentionCall) -> None:
+        if self.is_inside():
+            self.attention.setdefault(call.module, call)
+
+
+def is_float(value: Any) -> bool:
+    """Whether a traced value is a float tensor."""
+    return isinstance(value, Seen) and value.is_float
+
+
+def could_replace(new: Any, old: Any) -> bool:
+    """Whether one traced float tensor could stand in for another, and would make a difference."""
+    return is_float(new) and is_float(old) and new.shape == old.shape and new.fingerprint != old.fingerprint
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, nn.Parameter):
+        return Seen(tuple(value.shape), value.is_floating_point(), (id(value),))
+    if isinstance(value, Tensor):
+        if value.ndim == 0:
+            return value.item()
+        flat = value.detach().flatten()
+        samples = flat[:: len(flat) // _SAMPLES | 1].tolist()
+        total = flat.sum(dtype=torch.float32).item() if value.is_floating_point() else 0
+        return Seen(tuple(value.shape), value.is_floating_point(), (total, *samples))
+    if isinstance(value, tuple | list):
+        return tuple(map(_describe, value[:8]))
+    if type(value) is dict:
+        return {name: _describe(item) for name, item in value.items()}
+    return value if isinstance(value, int | float | nn.Module) else None
+
+
+class _Watcher:
+    """What the watched code of one function calls."""
+
+    trace: ClassVar[Trace]
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+    def note(self, label: str, value: Any) -> Any:
+        self.trace.note(self.function, label, value)
+        return value
+
+
+class _Watch(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> Any:
+        node = self.generic_visit(node)
+        return helper_call("note", label_of(node), node) if isinstance(node, ast.expr) and label_of(node) else node
+
+
+@cache
+def _watched(function: Function) -> CodeType:
+    def rewrite(tree: ast.FunctionDef) -> None:
+        _Watch().visit(tree)
+        for block in list(blocks_in(tree)):
+            for statement in list(filter(label_of, block)):
+                variables = ast.Call(ast.Name("locals", ast.Load()), [], [])
+                block.insert(block.index(statement), ast.Expr(helper_call("note", label_of(statement), variables)))
+
+    return function.compiled(rewrite, _Watcher(function))
