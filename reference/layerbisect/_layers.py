@@ -6,8 +6,9 @@ from typing import Any
 _STACK_NAMES = ("layers", "blocks", "h", "layer", "resblocks")
 _VISION = re.compile(r"vision|visual|vpm|vit\b|image", re.IGNORECASE)
 _NEITHER = re.compile(r"audio|speech|apm|tts|mtp|perceiver|resampler|connector|projector|qformer", re.IGNORECASE)
-_ATTENTION_NAMES = ("self_attn", "linear_attn", "attn", "attention", "self_attention")
-_MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
+_MIXER_NAMES = ("mixer", "mamba", "conv", "temporal_block")  # state space and convolution blocks, in its place
+_ATTENTION_NAMES = ("self_attn", "linear_attn", "attn", "attention", "self_attention", *_MIXER_NAMES)
+_MLP_NAMES = ("mlp", "feed_forward", "ffn", "block_sparse_moe", "mlp_block")
 
 
 def text_layers(model: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from .errors import InputError, blame, notice
 from .files import read_json
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
+_PICTURE_KEYS = ("vision_config", "vq_config", "vision_tokenizer_config", "patch_size")
 _MAX_LAYERS = 1000
 
 
@@ -25,7 +26,7 @@ class Checkpoint:
 
     @property
     def has_tower(self) -> bool:
-        return "vision_config" in self.config or self.generation is not None
+        return any(self.config.get(key) is not None for key in _PICTURE_KEYS) or self.generation is not None
 
     @property
     def generation(self) -> str | None:
@@ -41,7 +42,7 @@ def find_checkpoint(model: str | None, with_code: bool) -> Checkpoint:
         name, folder = "built-in", builtin.MODEL
     elif Path(model).is_dir():
         name, folder = str(Path(model).resolve()), Path(model)
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not Path(model).exists():
+    elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not Path(model).exists():
         name, folder = model, _download(model, with_code)
     else:
         raise InputError(f"{model}: is not a checkpoint's folder, nor a Hugging Face id such as owner/name")
@@ -65,5 +66,9 @@ def _download(model: str, with_code: bool) -> Path:
 
     patterns = [*_FILES, "*.py"] if with_code else _FILES
     advice = "to use a checkpoint that you already have, pass its folder as MODEL"
-    with blame(f"{model}: can't be downloaded", advice):
+    with blame(
+        f"{model}: "
+        + ("can't be downloaded" if "/" in model else "is not a checkpoint's folder, and can't be downloaded"),
+        advice,
+    ):
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._taps import is_tap, site
 from .errors import notice
-from .forward import Forward, Rows, blocks_of_rows
+from .forward import Forward, Rows, blocks_of_rows, joined
 from .model import Model
 from .prompt import Prompt
 from .record import Record
@@ -45,7 +45,10 @@ def measure_floors(model: Model, prompt: Prompt, exact: list[Rows], record: Reco
     with model.at(precision), ExitStack() as stack:
         forward = Forward(model, prompt, errors.take, stack, forced=exact[0].routes)
         rounded = [forward.prefill(f"{precision} floor")]
-        rounded += [forward.decode(steps.ids.tolist()) for steps in exact[1:]]
+        for steps in exact[1:]:
+            # Not every model can add several rows to its cache at once, and routes are forced call by call.
+            calls = [steps.ids] if model.family.known else steps.ids.split(1)
+            rounded.append(joined([forward.decode(ids.tolist()) for ids in calls]))
     by_tap = {tap: np.concatenate(parts) for tap, parts in errors.by_tap.items()}
     floors = {tap: _row_floor(tap, rows, prompt) for tap, rows in by_tap.items() if np.isfinite(rows).all()}
     if len(floors) < len(by_tap) or not all(rows.final_norm.isfinite().all() for rows in rounded):

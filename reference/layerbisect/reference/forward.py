@@ -14,7 +14,6 @@ from .families.base import accepted
 from .hooks import Hooks, Sink
 from .model import Model
 from .prompt import Prompt
-from .routes import KeptRoutes
 
 TOP_K = 8
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -29,19 +28,20 @@ class Rows:
     argmax: Tensor
     final_norm: Tensor
     logits: Tensor | None  # kept only where the head alone can't make them again
-    routes: KeptRoutes  # of the whole run
+    routes: list[Tensor]  # the experts of each call of a router, in the whole run
 
 
 class Forward:
     """Feeds rows to the model, keeping its cache between calls, and hands every tap to `sink`."""
 
     def __init__(
-        self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack, forced: KeptRoutes | None = None
+        self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack, forced: Sequence[Tensor] | None = None
     ) -> None:
         self.model, self.prompt = model, prompt
         self.hooks = Hooks(model, prompt, sink, stack, forced)
         self.cache: Any = None
         self.next_position = 0
+        self._fed = torch.zeros(0, dtype=torch.long)
 
     def prefill(self, label: str) -> Rows:
         model, prompt = self.model, self.prompt
@@ -60,13 +60,22 @@ class Forward:
 
     def decode(self, tokens: Sequence[int]) -> Rows:
         """Feeds further tokens in one call."""
-        if not self.cache:
-            raise InputError("--decode: this model returns no known cache, so it can't go on from the prompt")
         self.hooks.decoding = True
         ids = torch.tensor(tokens)
+        if not self.cache:
+            return self._feed_all_again(ids)
         # The model works out its own positions, unless it never saw how the prompt's came about.
         positions = None if self.prompt.positions is None else self._counting_on(len(ids))
-        return self._finish(ids, self.model.language(**self._inputs(ids, positions), **self.cache))
+        inputs = self._inputs(ids, positions) | self.model.family.decode_inputs(self.prompt, len(self._fed), len(ids))
+        inputs = {name: _to(value, self.model.device) for name, value in inputs.items()}
+        return self._finish(ids, self.model.language(**inputs, **self.cache))
+
+    def _feed_all_again(self, ids: Tensor) -> Rows:
+        """A model without a cache is given every row so far, and only the new ones are tapped."""
+        if self.prompt.pixels is not None or self.prompt.positions is not None:
+            raise InputError("--decode: this model returns no known cache, so it can only go on from a text prompt")
+        self.hooks.earlier_rows = len(self._fed)
+        return self._finish(ids, self.model.language(**self._inputs(torch.cat([self._fed, ids]), None)))
 
     def _inputs(self, ids: Tensor, positions: Tensor | None) -> dict[str, Any]:
         inputs = {"input_ids": ids[None].to(self.model.device), "use_cache": True}
@@ -86,12 +95,13 @@ class Forward:
     def _finish(self, ids: Tensor, output: Any) -> Rows:
         caches = {name: output[name] for name in _CACHE_NAMES if name in output}
         self.cache = dict(list(accepted(self.model.language.forward, caches).items())[:1])
-        used = self.hooks.positions
+        self._fed = torch.cat([self._fed, ids])
+        used = None if self.hooks.earlier_rows else self.hooks.positions
         positions = self._counting_on(len(ids)) if used is None else used.reshape(-1, len(ids))[-3:].expand(3, -1)
         self.next_position = int(positions.max()) + 1
         self.hooks.emit("ids", ids)
         self.hooks.emit("positions", positions)
-        logits = None if self.model.family.known else output.logits[0]
+        logits = None if self.model.family.known else output.logits[0, self.hooks.earlier_rows :]
         argmax = self._choose(self.hooks.final_norm, logits)
         return Rows(ids, argmax, self.hooks.final_norm, logits, self.hooks.routes)
 
@@ -110,7 +120,7 @@ class Forward:
 
 def blocks_of_rows(model: Model, rows: Tensor) -> Sequence[Tensor]:
     """Splits row numbers into blocks whose logits fit in a modest buffer."""
-    blocks: Sequence[Tensor] = rows.split(max(1, _LOGITS_PER_BLOCK // model.family.text_config.vocab_size))
+    blocks: Sequence[Tensor] = rows.split(max(1, _LOGITS_PER_BLOCK // model.family.vocabulary))
     return blocks
 
 
@@ -122,10 +132,10 @@ def run(model: Model, prompt: Prompt, steps: int, sink: Sink) -> list[Rows]:
         for step in tqdm(range(steps), desc="decode", unit="token", leave=False, disable=None if steps else True):
             given = prompt.decode_ids[step : step + 1]
             calls.append(forward.decode(given or [int(calls[-1].argmax[-1])]))
-    return [calls[0], _joined(calls[1:])] if steps else calls
+    return [calls[0], joined(calls[1:])] if steps else calls
 
 
-def _joined(calls: list[Rows]) -> Rows:
+def joined(calls: list[Rows]) -> Rows:
     logits = [call.logits for call in calls if call.logits is not None]
     ids, argmax, final_norm = (
         torch.cat([getattr(call, name) for call in calls]) for name in ("ids", "argmax", "final_norm")

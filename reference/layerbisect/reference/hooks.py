@@ -1,17 +1,18 @@
 """Hooks on the model's own forward, which hand each tap to a sink as it is produced."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._layers import blocks
+from .errors import InputError
 from .model import Model
 from .prompt import Prompt
-from .routes import KeptRoutes, Place, Route, Routes
+from .routes import Place, Route, Routes
+from .sites import Site, Visit
 
 Sink = Callable[[str, Tensor], None]
 
@@ -19,54 +20,55 @@ Sink = Callable[[str, Tensor], None]
 class Hooks:
     """Taps every forward of `model` until `stack` closes: first the prompt's, then those of decode steps.
 
-    The experts of a mixture are kept in `routes`. Given an earlier run's as `forced`, the routers choose those.
+    The experts of each call of a router are kept in `routes`. Given an earlier run's as `forced`, routers choose those.
     """
 
     def __init__(
-        self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack, forced: KeptRoutes | None = None
+        self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack, forced: Sequence[Tensor] | None = None
     ) -> None:
         self.prompt, self.sink, self.stack = prompt, sink, stack
         self.decoding = False
+        self.earlier_rows = 0  # that the forward is fed again, because the model has no cache
         self.positions: Tensor | None = None  # what the latest forward gave its text model, if anything
         self.final_norm = torch.empty(0)  # of the latest forward
-        self.routes, self._forced = KeptRoutes(), forced
-        self._router_calls: Counter[Place] = Counter()  # in the latest forward
+        self.routes: list[Tensor] = []
+        self._width = model.width
+        # A layer that runs more than once has a number for each pass.
+        self._numbers = [
+            cycle([number for number, each in enumerate(model.passes) if each is layer]) for layer in model.layers
+        ]
 
-        for index, layer in enumerate(model.tower):
-            if index == 0:
-                self._before(layer, self._patches("vision.embed"))
-            self._after(layer, self._patches(f"vision.layer.{index}.out"))
         stack.enter_context(model.decoder.register_forward_pre_hook(self._enter_decoder, with_kwargs=True))
-        self._before(model.layers[0], self._embed)
-        for index, layer in enumerate(model.layers):
-            for part, module in (blocks(layer) | {"out": layer}).items():
-                self._after(module, lambda rows, name=f"layer.{index}.{part}": self.emit(name, rows.flatten(0, -2)))
-        self._after(model.decoder, self._final_norm)
-        stack.enter_context(Routes(model.layers, self._route, self._forced_experts, with_margins=forced is None))
+        for tap, site in model.sites.items():
+            stack.enter_context(site.hook(self._text(tap, site) if site.is_text else self._patches(tap, site)))
+        experts = iter(forced or ())
+        routes = Routes(model.layers, self._route, lambda _: next(experts, None), with_margins=forced is None)
+        stack.enter_context(routes)
 
     def emit(self, tap: str, rows: Tensor) -> None:
         self.sink(f"decode.{tap}" if self.decoding else tap, rows)
 
-    def _before(self, layer: Any, take: Callable[[Tensor], None]) -> None:
-        def hook(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
-            take(args[0] if args else kwargs["hidden_states"])
+    def _text(self, tap: str, site: Site) -> Visit:
+        def take(tensor: Tensor) -> None:
+            rows = site.rows(tensor)[self.earlier_rows :]
+            if tap == "embed" and not self.decoding:
+                self._pooled(rows)
+            if tap == "final_norm":
+                self.final_norm = rows
+            self.emit(tap, rows)
 
-        self.stack.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+        return take
 
-    def _after(self, module: Any, take: Callable[..., None]) -> None:
-        def hook(_: Any, __: Any, output: Any) -> None:
-            take(output if isinstance(output, Tensor) else output[0])
-
-        self.stack.enter_context(module.register_forward_hook(hook))
-
-    def _patches(self, tap: str) -> Callable[[Tensor], None]:
+    def _patches(self, tap: str, site: Site) -> Visit:
         """Takes a tower's rows without their padding, over as many calls as the tower needs."""
         counts = iter(self.prompt.patch_counts)
 
         def take(crops: Tensor) -> None:
+            if self.decoding:
+                return
             if self.prompt.patch_counts:
                 crops = torch.cat([crop[: next(counts)] for crop in crops])
-            self.sink(tap, crops.flatten(0, -2))
+            self.sink(tap, site.rows(crops))
 
         return take
 
@@ -87,25 +89,17 @@ class Hooks:
             given["deepstack_visual_embeds"] = [rows.to(embeddings) for rows in self.prompt.deepstack]
         return given
 
-    def _embed(self, rows: Tensor) -> None:
-        rows = rows.flatten(0, -2)
-        self._router_calls.clear()
-        if not self.decoding:
-            self.sink("pooled", rows[self.prompt.is_image.to(rows.device)])
-        self.emit("embed", rows)
-
-    def _forced_experts(self, place: Place) -> Tensor | None:
-        return self._forced.experts(self.decoding, place, self._router_calls[place]) if self._forced else None
+    def _pooled(self, embed: Tensor) -> None:
+        if len(embed) != len(self.prompt.ids):
+            counts = f"{len(embed)} rows for {len(self.prompt.ids)} ids"
+            raise InputError(f"this model's text layers get {counts}, and a dump has one row for each id")
+        # Of several residual streams, the first starts as the embedding.
+        self.sink("pooled", embed[self.prompt.is_image.to(embed.device), : self._width])
 
     def _route(self, place: Place, route: Route) -> None:
-        self.routes.keep(self.decoding, place, route.experts, self._router_calls[place])
-        self._router_calls[place] += 1
+        self.routes.append(route.experts)
         if place.is_tapped:
-            self.emit(f"layer.{place.layer}.router", route.logits)
-            self.emit(f"layer.{place.layer}.experts", route.experts)
-            if route.margin is not None:
-                self.emit(f"layer.{place.layer}.margin", route.margin)
-
-    def _final_norm(self, rows: Tensor) -> None:
-        self.final_norm = rows.flatten(0, -2)
-        self.emit("final_norm", self.final_norm)
+            layer = next(self._numbers[place.layer])
+            for part, rows in (("router", route.logits), ("experts", route.experts), ("margin", route.margin)):
+                if rows is not None:
+                    self.emit(f"layer.{layer}.{part}", rows[self.earlier_rows :])

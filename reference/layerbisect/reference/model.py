@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ from .families.base import Family
 from .files import regular_file
 from .matrices import quantisable, quantised
 from .rounding import BLOCK, HALF_TYPES, QUANTISERS, GroupedInputsInQ8, ProductsInF32, q8
+from .sites import find_sites
+from .trial import layers_that_run
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _SHARE_OF_MEMORY = 0.6  # what the weights may take of the free memory; the rest is for activations and floors
@@ -33,18 +35,21 @@ class Model:
         self.language = family.language_model(self.module)
         self.layers = text_layers(self.module)
         self.tower = tower_layers(self.module)
-        self.head = self.language.get_output_embeddings()
+        self.head = _head(self.language, family.vocabulary)
+        self.device = _device(self.language)
+        # Under --weights: the weights that are the engine's, each with how many of its inputs share an 8-bit scale.
+        self.input_blocks: dict[Tensor, int] = {}
+        self.is_offloaded = any(weight.is_meta for weight in self.module.parameters())
+        # The text layers as they run, which is how taps count them. A looped model has a layer here more than once.
+        self.passes = (not family.known and self._try_out()) or self.layers
+        self.layers = list(dict.fromkeys(self.passes))
         if not self.layers or self.head is None:
             raise InputError(f"{family.checkpoint.name}: has no text layers and head, so it is not a language model")
         # The innermost transformers model around the layers: it takes embeddings and ends with the final norm.
         holders = [part for part in self.module.modules() if hasattr(part, "get_decoder")]
-        self.decoder = [part for part in holders if any(inner is self.layers[0] for inner in part.modules())][-1]
-        self.device = self.language.get_input_embeddings().weight.device
-        # Under --weights: the weights that are the engine's, each with how many of its inputs share an 8-bit scale.
-        self.input_blocks: dict[Tensor, int] = {}
-        self.is_offloaded = any(weight.is_meta for weight in self.module.parameters())
-        if self.device.type == "meta":
-            self.device = torch.device("cpu")
+        self.decoder = [part for part in holders if set(self.layers) <= set(part.modules())][-1]
+        self.sites = find_sites(self.tower, self.passes, self.decoder, self.head)
+        self.width = family.width
 
     @property
     def has_engines_text(self) -> bool:
@@ -56,8 +61,7 @@ class Model:
 
     def quantisable(self) -> dict[Tensor, int]:
         """The text model's matrices that an engine quantises, each with its input axis."""
-        width = self.family.text_config.hidden_size
-        return quantisable(self.decoder, width) | quantisable(self.head, width)
+        return quantisable(self.decoder, self.width) | quantisable(self.head, self.width)
 
     @contextmanager
     def at(self, precision: str) -> Iterator[None]:
@@ -78,6 +82,13 @@ class Model:
             stack.enter_context(torch.no_grad())
             yield
 
+    def _try_out(self) -> list[Any]:
+        """The layers that a few tokens go through; none if the model can't run on text alone."""
+        ids = torch.arange(1, 4, device=self.device)[None]
+        with suppress(Exception), self.at("f32"):  # a real fault shows again in the run itself, with its message
+            return layers_that_run(self.module, lambda: self.language(input_ids=ids, use_cache=False))
+        return []
+
     def _round_input(self, linear: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return q8(args[0], self.input_blocks.get(linear.weight, BLOCK)), *args[1:]
 
@@ -89,10 +100,10 @@ class _Rounding:
         self.quantise = QUANTISERS.get(precision)
         self.text_type = HALF_TYPES.get(precision, torch.float32)
         self.tower_type = torch.bfloat16 if self.quantise else self.text_type
-        self.text = model.text_weights()
+        self.text = model.text_weights() if self.quantise else set()
         axes = model.quantisable() if self.quantise else {}
-        self.quantised = {} if model.has_engines_text else axes
-        parts = [*model.decoder.modules(), model.head]
+        self.quantised = {} if axes and model.has_engines_text else axes
+        parts = [*model.decoder.modules(), model.head] if self.quantise else []
         self.quantised_linears = [
             part for part in parts if isinstance(part, nn.Linear | Conv1D) and part.weight in axes
         ]
@@ -110,6 +121,21 @@ class _Rounding:
         running = stack.enter_context(ExitStack())
         stack.enter_context(layer.register_forward_pre_hook(lambda *_: self.convert(list(layer.parameters()), running)))
         stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
+
+
+def _head(language: Any, vocabulary: int) -> Any:
+    """The linear layer that gives the logits, or None."""
+    wide = [part for part in language.modules() if isinstance(part, nn.Linear) and part.out_features == vocabulary]
+    head = language.get_output_embeddings()
+    return wide[-1] if head is None and wide else head
+
+
+def _device(language: Any) -> torch.device:
+    try:
+        device: torch.device = language.get_input_embeddings().weight.device
+    except (AttributeError, NotImplementedError):
+        device = language.device
+    return torch.device("cpu") if device.type == "meta" else device
 
 
 def _load(family: Family, device_map: str | None, budget_mb: int | None) -> Any:

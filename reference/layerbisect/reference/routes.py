@@ -170,21 +170,3 @@ def _forced_indices(scores: Tensor, count: int, experts: Tensor, group_size: int
     lifted = scores.detach().cpu().double() + _BONUS * is_wanted.cpu()  # not every device has f64
     indices: Tensor = lifted.topk(count).indices.to(scores.device)
     return indices
-
-
-class KeptRoutes:
-    """The experts that one run chose, to be forced on another run of the same rows.
-
-    The first run decodes a row at a time and the second all rows at once, so the steps' rows are joined.
-    """
-
-    def __init__(self) -> None:
-        self._experts: dict[tuple[bool, Place, int], list[Tensor]] = {}
-
-    def keep(self, decoding: bool, place: Place, experts: Tensor, repeat: int) -> None:
-        """`repeat` counts the router's earlier calls in this forward: some models run a layer more than once."""
-        self._experts.setdefault((decoding, place, repeat), []).append(experts)
-
-    def experts(self, decoding: bool, place: Place, repeat: int) -> Tensor | None:
-        kept = self._experts.get((decoding, place, repeat))
-        return torch.cat(kept) if kept else None

@@ -57,10 +57,10 @@ class Session:
         rows, steps, config = len(prompt.ids), request.options.decode, self.family.text_config
         if rows == 0:
             raise InputError("--prompt gives no tokens")
-        if rows + steps > (context := getattr(config, "max_position_embeddings", None) or rows + steps):
+        if 0 < (context := getattr(config, "max_position_embeddings", None) or 0) < rows + steps:
             asked = f"{rows} rows" + (f" and --decode {steps}" if steps else "")
             raise InputError(f"the prompt's {asked} are past the model's context length of {context}; shorten it")
-        if (largest := int(prompt.ids.max())) >= config.vocab_size:
+        if (largest := int(prompt.ids.max())) >= self.family.vocabulary:
             raise InputError(f"{self.checkpoint.name}: its tokenizer gives id {largest}, past the config's vocab_size")
         if request.options.tower_mask != "auto" and self.checkpoint.generation is None:
             notice("--tower-mask has no effect: this model's tower never pads a crop")
@@ -79,7 +79,7 @@ class Session:
         if options.decode:
             lines.append(_TERMINAL_CONTROLS.sub("\ufffd", decode(self.family.tokenizer, calls[1].ids.tolist())))
         rows = len(prompt.ids)
-        values = int(prompt.is_image.sum()) * self.family.text_config.hidden_size if calls else 0
+        values = int(prompt.is_image.sum()) * self.family.width if calls else 0
         if options.dump:
             lines.append(f"dumped {rows} ids, 3 x {rows} positions and {values} row values to {options.dump}")
         if not lines:
@@ -88,7 +88,7 @@ class Session:
         return lines
 
     def _given_prompt(self, given: Given) -> Prompt:
-        vocabulary, width = self.family.text_config.vocab_size, self.family.text_config.hidden_size
+        vocabulary, width = self.family.vocabulary, self.family.width
         ids = torch.tensor(given.ids("ids", vocabulary))
         is_image = self.family.image_rows(ids)
         rows = int(is_image.sum())
@@ -124,7 +124,7 @@ class Session:
         # Whatever can fail on bad input comes before the writer, which removes the earlier dump.
         model = self.model if needs_weights else None
         if model:
-            self._check_taps(options, len(model.layers), len(model.tower))
+            self._check_taps(options, len(model.passes), len(model.tower))
         known_early = {} if model else self._without_forward(prompt)
         with Record(folder, options.taps) as record:
             for tap, values in known_early.items():

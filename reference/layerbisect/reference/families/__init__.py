@@ -1,6 +1,7 @@
 """What differs between models: how a request becomes their inputs, and how they are loaded and called."""
 
 from transformers import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from ..checkpoint import Checkpoint
 from ..errors import InputError
@@ -35,5 +36,8 @@ def open_family(checkpoint: Checkpoint, trust_remote_code: bool) -> Family:
         )
     if architecture in _LIKE_QWEN:
         return Qwen(checkpoint, trust_remote_code, known=False)
-    family = _VISION.get(architecture, VisionFamily if checkpoint.has_tower else Family)
+    has_processor = architecture in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or any(
+        checkpoint.folder.glob("*processor_config.json")
+    )
+    family = _VISION.get(architecture, VisionFamily if checkpoint.has_tower and has_processor else Family)
     return family(checkpoint, trust_remote_code, known=architecture in _KNOWN)

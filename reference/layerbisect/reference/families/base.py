@@ -33,6 +33,15 @@ class Family:
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.text_config = self.config.get_text_config()
 
+    @property
+    def vocabulary(self) -> int:
+        return int(self.text_config.vocab_size)
+
+    @property
+    def width(self) -> int:
+        """Of one residual stream."""
+        return int(self.text_config.hidden_size)
+
     def read_config(self) -> Any:
         return transformers.AutoConfig.from_pretrained(self.checkpoint.folder, **self.local)
 
@@ -40,6 +49,8 @@ class Family:
         return getattr(transformers, self.auto_processor).from_pretrained(self.checkpoint.folder, **self.local)
 
     def prepare(self, request: Request) -> Prompt:
+        if request.pictures or request.video:
+            raise InputError(f"{self.checkpoint.name}: has no processor for pictures; --none runs it on text alone")
         chat, text = request.chat(), request.text
         if not request.options.raw:
             text = template.render(self.tokenizer, chat, template.as_text(chat), self.checkpoint.name)
@@ -59,6 +70,10 @@ class Family:
 
     def image_row_inputs(self, is_image: Tensor) -> dict[str, Any]:
         """What the forward must be told about image rows that come from a dump, where the processor would have."""
+        return {}
+
+    def decode_inputs(self, prompt: Prompt, earlier_rows: int, rows: int) -> dict[str, Any]:
+        """What a decode step must be told, besides its ids and the cache."""
         return {}
 
     def model_class(self) -> Any:

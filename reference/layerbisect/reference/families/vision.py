@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
@@ -42,6 +43,18 @@ class VisionFamily(Family):
     def image_row_inputs(self, is_image: Tensor) -> dict[str, Any]:
         # Gemma 3 lets the rows of a picture attend to each other in both directions.
         return {"token_type_ids": is_image[None].long()} if self.checkpoint.architecture == "gemma3" else {}
+
+    def decode_inputs(self, prompt: Prompt, earlier_rows: int, rows: int) -> dict[str, Any]:
+        """With cross-attention, new rows see the pictures that the prompt's last row saw."""
+        mask = prompt.inputs.get("cross_attention_mask")
+        return {} if mask is None else {"cross_attention_mask": mask[:, -1:].expand(-1, rows, -1, -1)}
+
+    def model_class(self) -> Any:
+        """Some models with a tower are listed only as causal language models, as most with their own code are."""
+        own_classes = self.checkpoint.config.get("auto_map", {}) if self.local["trust_remote_code"] else {}
+        if self.auto_model in own_classes or type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return super().model_class()
+        return transformers.AutoModelForCausalLM
 
     def raw_placeholder(self, kind: str) -> tuple[str, str]:
         """The token that stands for an `image` or a `video`, and the text that --raw adds where it is missing."""
