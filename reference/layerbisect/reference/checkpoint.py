@@ -66,9 +66,6 @@ def _download(model: str, with_code: bool) -> Path:
 
     patterns = [*_FILES, "*.py"] if with_code else _FILES
     advice = "to use a checkpoint that you already have, pass its folder as MODEL"
-    with blame(
-        f"{model}: "
-        + ("can't be downloaded" if "/" in model else "is not a checkpoint's folder, and can't be downloaded"),
-        advice,
-    ):
+    problem = "can't be downloaded" if "/" in model else "is not a checkpoint's folder, and can't be downloaded"
+    with blame(f"{model}: {problem}", advice):
         return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))

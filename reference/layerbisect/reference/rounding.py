@@ -61,16 +61,22 @@ class ProductsInF32(TorchFunctionMode):
     """Computes each half-precision matrix product in f32 and rounds the result.
 
     That is what GPU kernels do. The CPU's own half-precision kernels can be ten times slower than f32.
+    It also lets a product or a norm mix the types, as it must where a table that the model makes itself stays f32.
     """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function not in PRODUCTS or not args or "out" in kwargs or not _is_half_on_cpu(args[0]):
+        if (function not in PRODUCTS and function is not functional.layer_norm) or "out" in kwargs:
+            return function(*args, **kwargs)
+        floats = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()]
+        half = next((each for each in floats if each.dtype in HALF_TYPES.values()), None)
+        is_mixed = any(each.dtype == torch.float32 for each in floats)
+        if half is None or not (is_mixed or (half.is_cpu and function in PRODUCTS)):
             return function(*args, **kwargs)
         widened = function(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
-        return widened.to(args[0].dtype)
+        return widened.to(half.dtype)
 
 
 class GroupedInputsInQ8(TorchFunctionMode):
@@ -84,9 +90,5 @@ class GroupedInputsInQ8(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def _is_half_on_cpu(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_cpu and value.dtype in HALF_TYPES.values()
-
-
 def _widen(value: Any) -> Any:
-    return value.float() if _is_half_on_cpu(value) else value
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES.values() else value
