@@ -75,6 +75,8 @@ def _run(name: str, arguments: Sequence[str]) -> int:
     program = (_HERE.parent / "target" / "release" if is_checkout else packaged) / name
     if name == "probe" and not _find_libtorch():
         return _fail("probe needs the libtorch of Python's torch package, which is missing; reinstall layerbisect")
+    # `probe --explain` may start `reference`, which is installed beside this command.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.argv[0]).resolve().parent), os.environ.get("PATH", os.defpath)])
     try:
         os.execv(program, [name, *arguments])
     except OSError as error:

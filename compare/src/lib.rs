@@ -30,6 +30,7 @@ pub use options::Options;
 pub use pair::{Pair, Side};
 pub use render::{emit, print_error};
 pub use report::{
-    Advice, Agreement, Cause, CauseValue, Choice, Explanation, FloorSource, Parting, Pattern, PrecisionSource, Report,
-    RowKind, RowLayout, Status, Step, TapFloor, TapReport, Verdict,
+    Advice, Agreement, ByExpert, Cause, CauseDetails, CauseValue, Choice, Details, ExpertRows, Explanation,
+    FloorSource, Parting, Pattern, PrecisionSource, Report, RowKind, RowLayout, SourceLine, Status, Step, StepDetails,
+    Steps, TapFloor, TapReport, Verdict,
 };

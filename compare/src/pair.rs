@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use layerbisect_dump::{Dump, Manifest, NameMap, Site, Tap, Tensor};
+use layerbisect_dump::{Dump, Manifest, NameMap, Part, Site, Tap, Tensor};
 use ndarray::Array2;
 
 use crate::align::{Aligned, Shapes, row_layout};
 use crate::capture_mistakes::{self, Mistake, hidden_states};
-use crate::report::Subject;
-use crate::{Options, RowLayout, Rows};
+use crate::report::{RoutedRow, Subject};
+use crate::{ByExpert, Options, RowLayout, Rows};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Side {
@@ -57,6 +57,11 @@ impl Pair {
         self.side(side).taps()
     }
 
+    /// Which rows a side has of a tap, and how wide they are, without reading them.
+    pub fn shape(&self, side: Side, tap: impl Into<Tap>) -> Option<(std::ops::Range<usize>, usize)> {
+        self.side(side).views.get(&tap.into()).map(|view| (view.rows.clone(), view.width))
+    }
+
     /// A float tap as rows x width. Flattened, `pixels` are in their stored order.
     pub fn floats(&self, side: Side, tap: impl Into<Tap>) -> Option<Rows<Array2<f32>>> {
         let view = self.side(side).views.get(&tap.into())?;
@@ -65,7 +70,7 @@ impl Pair {
         Some(Rows { values, present: view.rows.clone() })
     }
 
-    /// `ids`, `argmax` or their decode taps.
+    /// `ids`, `argmax`, `layer.N.experts` row after row, or their decode taps.
     pub fn ids(&self, side: Side, tap: impl Into<Tap>) -> Option<Rows<Vec<i64>>> {
         self.side(side).ids(tap.into())
     }
@@ -78,6 +83,19 @@ impl Pair {
     /// Which of the reference's prompt rows are image rows.
     pub fn layout(&self) -> &RowLayout {
         &self.layout
+    }
+
+    /// Groups the `errors` of a tap's rows by the experts that they were sent to, by the port's routes if it has them.
+    /// Rows whose error is NaN are left out. None unless the tap holds the output of a mixture of experts.
+    pub fn by_expert(&self, tap: Tap, errors: &[f32], is_wrong: impl Fn(usize) -> bool) -> Option<ByExpert> {
+        let Site::Layer(layer, Part::Mlp | Part::Out) = tap.site else { return None };
+        let routed = |row: usize| {
+            let experts =
+                [&self.ours, &self.reference].into_iter().find_map(|side| side.experts(layer, tap.decode, row))?;
+            Some(RoutedRow { experts, error: errors[row], is_wrong: is_wrong(row) })
+        };
+        let rows: Vec<RoutedRow> = (0..errors.len()).filter(|&row| !errors[row].is_nan()).filter_map(routed).collect();
+        (!rows.is_empty()).then(|| ByExpert::new(tap, &rows))
     }
 
     /// The text of the token ids that either manifest knows.

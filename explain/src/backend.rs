@@ -18,11 +18,22 @@ pub trait Backend {
     /// In the order that data flows.
     fn steps(&self) -> &[Step];
 
+    /// Whether a healthy replay of the step makes the reference's output of the reference's input. If not, nothing is
+    /// claimed about the step.
+    fn reproduces_reference(&self, _step: usize) -> bool {
+        true
+    }
+
     /// What the port made of the step.
     fn observed(&self, step: usize) -> Option<Observed>;
 
     /// What can be wrong in the step. Of two that fit equally well, the earlier is preferred.
     fn hypotheses(&self, step: usize) -> Vec<Scoped>;
+
+    /// What the report calls one of those, as in "No hypothesis reproduces this step".
+    fn hypothesis_noun(&self) -> &'static str {
+        "hypothesis"
+    }
 
     /// The step's output on the port's own input with these mistakes made, in f32 or with a draw of noise.
     /// `None` if the dumps lack something that it needs, or the mistakes make it impossible.
@@ -31,6 +42,12 @@ pub trait Backend {
     /// divided by the standard deviation of the row's logits. Without that, a mistake that merely shrinks all logits
     /// would seem to explain any choice.
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix>;
+
+    /// For a step that picks the best of some scores, as a router does: how near each row is to another choice, by the
+    /// noise of this draw. The draws of [`replay`](Self::replay) then keep the exact replay's choices.
+    fn near_ties(&self, _step: usize, _mistakes: &Candidates, _noise: Draw) -> Option<Vec<NearTie>> {
+        None
+    }
 
     /// What `--repro` writes beside the step's outputs.
     fn inputs(&self, step: usize) -> StepInputs;
@@ -73,6 +90,20 @@ pub enum Observed {
 pub struct Draw {
     pub precision: Precision,
     pub index: usize,
+}
+
+/// How near one row is to making another choice.
+#[derive(Debug, Clone, Copy)]
+pub struct NearTie {
+    /// The gap to the next best score, in standard deviations of the gap's noise.
+    pub margin: f32,
+    /// The norm of the row's error when every choice with a margin under [`REACH`](Self::REACH) is flipped.
+    pub flip_error: f32,
+}
+
+impl NearTie {
+    /// Beyond this margin, not even a port with half as much noise again as ours flips once in a million rows.
+    pub const REACH: f32 = 7.5;
 }
 
 /// What a step is fed, as far as it has each.

@@ -7,8 +7,11 @@ use crate::backend::Step;
 /// Replays are forgotten once they hold this many values.
 pub const REMEMBERED_VALUES: usize = 128 << 20;
 
-/// How many hypotheses get their values refined, and how many are tried as rivals of the best.
-pub const FINALISTS: usize = 4;
+/// How many of this many hypotheses get their values refined, and are tried as rivals of the best. Among hundreds,
+/// several of the best are often one mistake in other words.
+pub fn finalists(hypotheses: usize) -> usize {
+    if hypotheses <= FEW_HYPOTHESES { 4 } else { 12 }
+}
 
 /// How many mistakes may share one step.
 pub const MOST_MISTAKES: usize = 3;
@@ -41,8 +44,15 @@ pub const EASILY_ROUNDING: f64 = 0.7;
 /// A step under this excess is far more exact than its precision, so nothing can hide in it.
 pub const NOTHING_HIDDEN: f64 = 0.1;
 
-/// About how many replays one search of one step takes.
-const REPLAYS_PER_SEARCH: f64 = 100.0;
+/// One search of one step takes about this many replays for each hypothesis, and at least that many in all.
+const REPLAYS_PER_HYPOTHESIS: usize = 2;
+const LEAST_REPLAYS: usize = 100;
+
+/// Up to this many hypotheses, each is tried at all its first guesses. Of more, a shortlist is.
+pub const FEW_HYPOTHESES: usize = 64;
+
+/// How many hypotheses with a scale get onto that shortlist.
+pub const SHORTLIST: usize = 16;
 
 /// A tower step that compare finds within its floor is replayed only if it is cheap.
 pub fn is_cheap(step: &Step) -> bool {
@@ -83,13 +93,18 @@ impl Screening {
     }
 
     /// How many steps like this one are searched together. A clean port's text steps always get a look.
-    pub fn group_size(self, step: &Step) -> usize {
-        let affordable = (self.cost() / (REPLAYS_PER_SEARCH * step.cost)) as usize;
-        affordable.clamp(usize::from(self.is_clean && step.is_text()), 6)
+    pub fn group_size(self, step: &Step, hypotheses: impl FnOnce() -> usize) -> usize {
+        searches_within(self.cost(), step, hypotheses).clamp(usize::from(self.is_clean && step.is_text()), 6)
     }
 
     /// Whether this step may be searched alone, after `spent` went on other single steps.
-    pub fn allows_single_step(self, spent: f64, step: &Step) -> bool {
-        spent + REPLAYS_PER_SEARCH * step.cost <= self.cost() / 2.0
+    pub fn allows_single_step(self, spent: f64, step: &Step, hypotheses: impl FnOnce() -> usize) -> bool {
+        searches_within(self.cost() / 2.0 - spent, step, hypotheses) > 0
     }
+}
+
+/// Counting a step's `hypotheses` can itself be work, which is spared where even the shortest search costs too much.
+fn searches_within(cost: f64, step: &Step, hypotheses: impl FnOnce() -> usize) -> usize {
+    let replays = (cost / step.cost) as usize;
+    if replays < LEAST_REPLAYS { 0 } else { replays / LEAST_REPLAYS.max(REPLAYS_PER_HYPOTHESIS * hypotheses()) }
 }

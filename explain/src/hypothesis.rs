@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::rc::Rc;
 
+use layerbisect_compare::SourceLine;
 use layerbisect_dump::words::ranges;
 
 /// A mistake that a port may have made, with its value and its layers still open.
@@ -30,7 +31,7 @@ pub enum Parameter {
     Offset(Offset),
 }
 
-/// A positive number, searched on a logarithmic scale.
+/// A number that keeps its sign, searched on a logarithmic scale.
 #[derive(Debug, Clone)]
 pub struct Scale {
     /// The value at which the mistake does nothing, if there is one.
@@ -38,6 +39,13 @@ pub struct Scale {
     /// Values that ports really use.
     pub usual: Vec<f64>,
     pub range: [f64; 2],
+}
+
+impl Scale {
+    /// The value around which it is searched.
+    pub(crate) fn centre(&self) -> f64 {
+        self.healthy.or(self.usual.first().copied()).unwrap_or(1.0)
+    }
 }
 
 /// A number of rows, such as a window or a chunk size.
@@ -69,13 +77,15 @@ pub struct Traits {
     pub reaches_later_steps: bool,
     /// It is named from NaN and Inf alone, since no replay reproduces another engine's overflow.
     pub is_overflow: bool,
+    /// Of hypotheses that compute the same function, the one with the lowest rank here is named.
+    pub plainness: u8,
 }
 
 #[derive(Debug, Default)]
 pub struct Wording {
     /// The cause's `id`.
     pub id: String,
-    /// Completes "The port ...".
+    /// Completes "The port ...". `{value}` stands for the fitted value.
     pub what: String,
     /// What to change.
     pub fix: String,
@@ -85,6 +95,9 @@ pub struct Wording {
     pub default_layers: Option<BTreeSet<usize>>,
     /// The number that stands for the final norm among its layers.
     pub final_norm: Option<usize>,
+    /// The path of the module that makes the mistake.
+    pub site: Option<String>,
+    pub source: Option<SourceLine>,
 }
 
 /// A hypothesis, and where in a step it can act.

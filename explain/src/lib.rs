@@ -15,10 +15,10 @@ mod search;
 #[cfg(test)]
 mod synthetic;
 
-pub use backend::{Backend, Draw, Matrix, Observed, Step, StepInputs, TOP_LOGITS};
+pub use backend::{Backend, Draw, Matrix, NearTie, Observed, Step, StepInputs, TOP_LOGITS};
 pub use hypothesis::{
     Candidate, Candidates, Hypothesis, Offset, Parameter, RowCount, Scale, Scoped, Setting, Traits, Wording,
 };
 pub use port::Port;
-pub use report::{ExactCauses, Repro, exact_cause, needs_replays};
+pub use report::{ExactCauses, Repro, Worded, exact_cause, needs_replays};
 pub use search::{Diagnosis, diagnose, is_rounding};

@@ -63,7 +63,8 @@ impl<'a> Port<'a> {
         let ends_a_step = |tap: &Tap| match tap.site {
             _ if tap.decode && self.decode_ids.is_empty() => false,
             Site::Argmax => !self.has(Site::Logits.tap(tap.decode)),
-            site => !site.is_integer(),
+            // Engines dump a router's logits or its probabilities. A wrong route shows in the layer's output.
+            site => !site.is_integer() && !site.is_route(),
         };
         self.taps.iter().copied().filter(ends_a_step)
     }
@@ -79,6 +80,6 @@ impl<'a> Port<'a> {
     }
 
     fn has_rows(&self, tap: Tap, count: usize) -> bool {
-        self.floats(tap).is_some_and(|rows| rows.present.start == 0 && rows.present.end >= count)
+        self.pair.shape(self.side, tap).is_some_and(|(rows, _)| rows.start == 0 && rows.end >= count)
     }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use layerbisect_dump::{Dump, Manifest, Site, Tap, Tensor};
+use layerbisect_dump::{Dump, Manifest, Part, Site, Tap, Tensor};
 use ndarray::{Array2, s};
 
 use crate::metrics::{Rows, View, is_unrelated};
@@ -31,6 +31,7 @@ pub(crate) struct Aligned {
     padded: Vec<Tap>,
     last_row_only: Vec<Tap>,
     shapeless: Vec<Tap>,
+    probabilities: Vec<Tap>,
 }
 
 impl Aligned {
@@ -62,8 +63,18 @@ impl Aligned {
     pub fn ids(&self, tap: Tap) -> Option<Rows<Vec<i64>>> {
         let view = self.views.get(&tap).filter(|_| tap.site.is_integer())?;
         let mut values = view.tensor.to_i64();
-        values.truncate(view.rows.len());
+        values.truncate(view.rows.len() * view.width);
         Some(Rows { values, present: view.rows.clone() })
+    }
+
+    /// The experts that a row was sent to in a layer, in rising order.
+    pub fn experts(&self, layer: usize, decode: bool, row: usize) -> Option<Vec<usize>> {
+        let view =
+            self.views.get(&Site::Layer(layer, Part::Experts).tap(decode)).filter(|view| view.rows.contains(&row))?;
+        let ids = view.piece(row, 0).into_iter();
+        let mut experts: Vec<usize> = ids.filter(|&id| id >= 0.0).map(|id| id as usize).collect();
+        experts.sort_unstable();
+        Some(experts)
     }
 
     /// What had to be assumed to read the dump.
@@ -72,6 +83,7 @@ impl Aligned {
             (&self.padded, "rows past the end were taken for padding and left out of"),
             (&self.last_row_only, "only the last row is there, and only it was compared, for"),
             (&self.shapeless, "neither dump gives a width, so the whole tensor counts as one row for"),
+            (&self.probabilities, "the values are probabilities and not logits, so nothing was compared for"),
         ];
         let path = self.dump.path().display();
         let listed = notes.into_iter().filter(|(taps, _)| !taps.is_empty());
@@ -80,8 +92,8 @@ impl Aligned {
     }
 
     fn empty(dump: Dump, rows: usize) -> Self {
-        let (views, positions, unread, padded, last_row_only, shapeless) = Default::default();
-        Self { dump, rows, views, positions, unread, padded, last_row_only, shapeless }
+        let (views, positions, unread, padded, last_row_only, shapeless, probabilities) = Default::default();
+        Self { dump, rows, views, positions, unread, padded, last_row_only, shapeless, probabilities }
     }
 
     fn usable(&self, tap: Tap) -> Option<&Tensor> {
@@ -104,14 +116,30 @@ impl Aligned {
             if tap.site == Site::Positions {
                 self.add_positions(tap, &tensor, shapes, reference)?;
             } else {
-                let width = self.width(tap, &tensor, shapes.width(tap, &tensor), expected)?;
+                let known = self.own_expert_count(tap, &tensor, expected).or(shapes.width(tap, &tensor));
+                let width = self.width(tap, &tensor, known, expected)?;
                 // Beside another prompt length, more picture rows are not padding.
                 let same_length = reference.is_some_and(|reference| reference.rows == self.rows);
                 let rows = self.held_rows(tap, &tensor, width, expected.filter(|_| same_length))?;
-                self.views.insert(tap, View { tensor, width, rows });
+                let view = View { tensor, width, rows };
+                let is_router = matches!(tap.site, Site::Layer(_, Part::Router));
+                if is_router && view.is_in_unit_range() && expected.is_some_and(|expected| !expected.is_in_unit_range())
+                {
+                    self.probabilities.push(tap);
+                } else {
+                    self.views.insert(tap, view);
+                }
             }
         }
         Ok(())
+    }
+
+    /// A port that chooses another number of experts has a bug, and is no other model.
+    fn own_expert_count(&self, tap: Tap, tensor: &Tensor, expected: Option<&View>) -> Option<usize> {
+        let expected = expected.filter(|_| Family::of(tap) == Family::Experts)?;
+        let rows = self.own_rows(tap).filter(|&rows| tensor.len().is_multiple_of(rows) && !tensor.is_empty())?;
+        let stated = tensor.shape().filter(|shape| shape.len() > 1).and_then(<[_]>::last).copied();
+        stated.or(Some(tensor.len() / rows).filter(|&count| count < expected.width && tensor.len() != expected.width))
     }
 
     fn width(&mut self, tap: Tap, tensor: &Tensor, known: Option<usize>, expected: Option<&View>) -> Result<usize> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use layerbisect_dump::{Dump, Site, Tap, Tensor};
+use layerbisect_dump::{Dump, Part, Site, Tap, Tensor};
 
 /// `pixels` have no natural rows, so their last axes are joined up to at least this width.
 const PIXEL_ROW: usize = 256;
@@ -14,6 +14,8 @@ pub(super) enum Family {
     Pixels,
     Tower,
     Hidden,
+    Router,
+    Experts,
     Vocabulary,
 }
 
@@ -23,6 +25,8 @@ impl Family {
             Site::Ids | Site::Positions | Site::Argmax => Self::Integer,
             Site::Pixels => Self::Pixels,
             Site::VisionEmbed | Site::VisionLayer(_) => Self::Tower,
+            Site::Layer(_, Part::Router) => Self::Router,
+            Site::Layer(_, Part::Experts) => Self::Experts,
             Site::Logits => Self::Vocabulary,
             _ => Self::Hidden,
         }
@@ -53,14 +57,25 @@ impl Shapes {
             .unwrap_or(1);
         let is_hidden_a_guess =
             !by_family.contains_key(&Family::Hidden) && common_width(reference, Family::Hidden, rows).is_none();
-        for family in [Family::Hidden, Family::Vocabulary] {
+        for family in [Family::Hidden, Family::Router, Family::Experts, Family::Vocabulary] {
             let width = common_width(reference, family, rows)
                 .or_else(|| common_width(ours, family, counted(ours).unwrap_or(rows)));
             by_family.extend(width.filter(|_| !by_family.contains_key(&family)).map(|width| (family, width)));
         }
         // A tower may change its width from layer to layer, so there the port's own statement beats the family's.
         let tower = stated_widths(ours).filter(|(tap, _)| Family::of(*tap) == Family::Tower);
-        Self { rows, stated: tower.chain(stated_widths(reference)).collect(), by_family, is_hidden_a_guess }
+        let mut stated: BTreeMap<Tap, usize> = tower.chain(stated_widths(reference)).collect();
+        // With several residual streams, `embed` and a layer's output are wider than the other hidden taps.
+        let is_stream = |tap: Tap| matches!(tap.site, Site::Embed | Site::Layer(_, Part::Out));
+        let hidden = |wanted: bool| {
+            stated_widths(reference).find(|&(tap, _)| Family::of(tap) == Family::Hidden && is_stream(tap) == wanted)
+        };
+        if let (Some((_, streams)), Some((_, one))) = (hidden(true), hidden(false)) {
+            for tap in ours.taps().filter(|&tap| Family::of(tap) == Family::Hidden) {
+                stated.entry(tap).or_insert(if is_stream(tap) { streams } else { one });
+            }
+        }
+        Self { rows, stated, by_family, is_hidden_a_guess }
     }
 
     /// None where nothing gives a width. The whole tensor is then one row.
@@ -76,7 +91,7 @@ fn tensors(dump: &Dump) -> impl Iterator<Item = (Tap, &Tensor)> {
 }
 
 fn stated_widths(dump: &Dump) -> impl Iterator<Item = (Tap, usize)> {
-    tensors(dump).filter(|(tap, _)| !tap.site.is_integer()).filter_map(|(tap, tensor)| {
+    tensors(dump).filter(|(tap, _)| Family::of(*tap) != Family::Integer).filter_map(|(tap, tensor)| {
         let axes = tensor.shape().filter(|shape| shape.len() > 1)?.iter().rev();
         let least = if tap.site == Site::Pixels { PIXEL_ROW } else { 1 };
         let width = axes.copied().reduce(|width, axis| if width < least { width * axis } else { width })?;

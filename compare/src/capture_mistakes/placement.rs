@@ -128,7 +128,7 @@ fn not_borne_out(dumps: Dumps, measured: &Measured, report: &TapReport, later: &
     };
     let left = match (tap.site, next.tap.site) {
         // The residual stream carries an error on at its absolute size.
-        (Site::Embed | Site::Layer(..), Site::Layer(..)) => {
+        (Site::Embed | Site::Layer(..), Site::Layer(..)) if !tap.site.is_route() => {
             over(&after.absolute, &gross)? / over(&own.absolute, &gross)?
         }
         _ if tap.site.is_per_token() => over(&after.relative, &gross)? / over(&own.relative, &gross)?,
@@ -170,6 +170,7 @@ fn meaning(site: Site) -> &'static str {
         Site::Layer(_, Part::Out) => {
             "the layer's output, after both residual adds and before any deepstack add or norm"
         }
+        Site::Layer(_, Part::Router) => "the router's logits, before any softmax, sigmoid or bias",
         Site::Layer(..) => "the block's output, before the residual add",
         _ => "what the head receives",
     }

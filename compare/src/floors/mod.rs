@@ -14,7 +14,12 @@ impl TapFloor {
         Self { image: add(self.image), after_image: add(self.after_image), ..self }
     }
 
-    fn new(text: Spread, image: Spread, source: FloorSource) -> Self {
+    /// Adds error that reaches every row.
+    pub(crate) fn adding(self, error: Spread) -> Self {
+        self.map(|own| combine(own, error, f64::hypot))
+    }
+
+    pub(crate) fn new(text: Spread, image: Spread, source: FloorSource) -> Self {
         Self { text, image, after_image: text, source }
     }
 
@@ -55,6 +60,18 @@ impl Floors<'_> {
         });
         let least = built_in::one_rounding(stored.into_iter().fold(arithmetic, Ord::max), self.pair.reference.rows);
         floor.map(|own| combine(own, least, f64::max))
+    }
+
+    /// The floor of the rows that rounding has sent to other experts, if the reference saw enough of them. A finer
+    /// precision flips fewer rows, but each by as much.
+    pub fn rerouted(&self, tap: Tap) -> Option<Spread> {
+        let floors = &self.pair.reference.manifest()?.floors;
+        let at =
+            |precision: Precision| match floors.get(&format!("{precision}+rerouted"))?.get(&tap.site.to_string())? {
+                Floor::Rows(floor) => Some(floor.all),
+                Floor::Argmax(_) => None,
+            };
+        [self.precision, Precision::Bf16, Precision::Q8, Precision::Q4].into_iter().find_map(at)
     }
 
     /// The measured flips of the prompt's `argmax`.

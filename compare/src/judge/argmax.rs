@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use layerbisect_dump::{ArgmaxFloor, Precision, Site, Spread, Tap};
 
+use super::flips::{FEW_ROWS, Flips};
 use super::rows::{F32_ROUNDING, headroom};
 use crate::floors::Floors;
 use crate::measure::{Candidates, Measured, NextTokens, greedy};
@@ -39,8 +40,7 @@ impl Allowance {
             spread(rows.iter().map(|best| best[0].1.abs().max(best[0].1 - best[best.len() - 1].1) as f32)).median;
         let head = floors.float_tap(Site::FinalNorm.into());
         let error = head.text.median.max(head.image.median);
-        // The best logit is about four times the logits' spread, which their error is relative to.
-        let of_error = |error: f64| 0.25 * error * scale;
+        let of_error = |error: f64| logit_noise(error, scale);
         let floor = floors.argmax();
         let temperature = floor.map_or(of_error(error), |floor| {
             // Few flips pin the temperature loosely, so they only bound the estimate from the head's error.
@@ -75,6 +75,32 @@ impl Allowance {
     }
 }
 
+/// What a relative error does to a logit. The best logit, `scale`, is about four times the logits' spread.
+fn logit_noise(error: f64, scale: f64) -> f64 {
+    0.25 * error * scale
+}
+
+/// The rows that a mixture of experts has rerouted, if those are few. Where they are many, the floor has them too.
+fn rare_flips(
+    floors: Floors,
+    measured: &Measured,
+    tap: Tap,
+    choices: &NextTokens,
+    allowance: &Allowance,
+) -> Option<Flips> {
+    let seen = measured.floats.get(&Site::FinalNorm.tap(tap.decode)).map(|errors| &errors.relative);
+    let mut errors = vec![f32::NAN; choices.rows.last()?.row + 1];
+    for choice in &choices.rows {
+        let least = choice.regret.filter(|&regret| regret > NEAR_TIE_TEMPERATURES * allowance.temperature);
+        let least = least.map_or(f64::NAN, |regret| regret / logit_noise(NEAR_TIE_TEMPERATURES, allowance.scale));
+        errors[choice.row] =
+            seen.and_then(|seen| seen.get(choice.row)).map_or(f32::NAN, |&error| error).max(least as f32);
+    }
+    let flips = Flips::at(floors, measured, tap, &errors)?;
+    let flipped = flips.is_flipped.iter().filter(|&&is_flipped| is_flipped).count();
+    (flipped <= FEW_ROWS.max(errors.len() / 4)).then_some(flips)
+}
+
 /// Each candidate's chance of being sampled, and its regret.
 fn sampled(best: &Candidates, temperature: f64) -> impl Iterator<Item = (f64, f64)> {
     let regrets = best.iter().map(|(_, logit)| best[0].1 - logit);
@@ -103,13 +129,24 @@ pub(super) fn judge(
 ) -> (TapReport, Agreement) {
     let mut errors = vec![f32::NAN; choices.rows.last().map_or(0, |last| last.row + 1)];
     choices.rows.iter().for_each(|choice| errors[choice.row] = (!choice.agrees()).into());
-    let allowance = Allowance::fit(floors, measured, carried);
+    let mut allowance = Allowance::fit(floors, measured, carried);
+    let flips = rare_flips(floors, measured, tap, choices, &allowance);
+    if let Some(flips) = &flips {
+        allowance.temperature =
+            allowance.temperature.hypot(allowance.headroom * logit_noise(flips.carried.p90, allowance.scale));
+    }
     let agreement = agreement(floors, choices, &allowance);
+    let steady = flips.map(|flips| choices.without(&flips.is_flipped));
     let (status, why) = match choices.flips().count() {
         0 => (Status::Match, String::new()),
         _ if choices.candidates.is_empty() => by_count(floors, &agreement),
-        _ => by_margins(tap, choices, &allowance),
+        _ => by_margins(tap, steady.as_ref().unwrap_or(choices), &allowance),
     };
+    let status = status.max(if steady.is_some_and(|steady| steady.flips().count() < choices.flips().count()) {
+        Status::Noise
+    } else {
+        Status::Match
+    });
     let mut report = TapReport::new(tap, status, errors);
     if status > Status::Noise {
         let agree =

@@ -3,15 +3,17 @@
 mod argmax;
 mod exact;
 mod excerpts;
+mod flips;
 mod pixels;
+mod routes;
 mod rows;
 
-use layerbisect_dump::{Site, Spread, Tap};
+use layerbisect_dump::{Part, Site, Spread, Tap};
 
 use crate::floors::{Floors, scaled};
 use crate::measure::Measured;
 use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread, words};
-pub(crate) use rows::{is_suspect, onset};
+pub(crate) use rows::{is_suspect, onset, wrong_row};
 
 /// How much larger than at its source a healthy model may make an error that came in with the pictures.
 const CARRIED_GAIN: f64 = 2.0;
@@ -53,6 +55,7 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
                 judged.agreement = judged.agreement.take().or(Some(agreement).filter(|_| !tap.decode));
                 report
             }),
+            Site::Layer(layer, Part::Experts) => routes::experts(floors, measured, layer, tap.decode),
             _ if !measured.floats.contains_key(&tap) => other_size(floors, tap),
             Site::Pixels => {
                 let (report, rounding) = pixels::judge(floors, &measured.floats[&tap]);
@@ -60,7 +63,7 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
                 carried = rounding.map(|rounding| Carried { error: rounding.error, is_bounded: false });
                 Some(report)
             }
-            _ => Some(float_tap(floors, tap, &measured.floats[&tap].relative, &mut carried)),
+            _ => Some(float_tap(floors, measured, tap, &mut carried)),
         };
         judged.taps.extend(report.map(|report| name_non_finite(floors, report)));
     }
@@ -69,18 +72,18 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
     judged
 }
 
-fn float_tap(floors: Floors, tap: Tap, errors: &[f32], carried: &mut Option<Carried>) -> TapReport {
-    let (layout, floor) = (floors.pair.layout(), floors.float_tap(tap));
-    let Some(incoming) = *carried else { return rows::judge(floors, tap, errors, floor) };
+fn float_tap(floors: Floors, measured: &Measured, tap: Tap, carried: &mut Option<Carried>) -> TapReport {
+    let (layout, floor, errors) = (floors.pair.layout(), floors.float_tap(tap), &measured.floats[&tap].relative);
+    let Some(incoming) = *carried else { return routes::float_tap(floors, measured, tap, errors, floor) };
     let floor = floor.carrying(scaled(incoming.error, CARRIED_GAIN));
-    let mut report = rows::judge(floors, tap, errors, floor);
+    let mut report = routes::float_tap(floors, measured, tap, errors, floor);
     let of_kind = |wanted: RowKind| {
         (0..errors.len()).map(move |row| if layout.kind(tap, row) == wanted { errors[row] } else { f32::NAN })
     };
     let image = spread(of_kind(RowKind::Image));
     if report.status == Status::Diverged && !incoming.is_bounded && image.median < GROSS {
         let before_pictures: Vec<f32> = of_kind(RowKind::Text).collect();
-        if rows::judge(floors, tap, &before_pictures, floor).status != Status::Diverged {
+        if routes::float_tap(floors, measured, tap, &before_pictures, floor).status != Status::Diverged {
             report.status = Status::Unclear;
         }
     }

@@ -83,6 +83,11 @@ pub(crate) fn is_suspect(report: &TapReport) -> bool {
     report.noise.is_some() && report.excess > 1.0 + 0.25 * (headroom(report.floor) - 1.0)
 }
 
+/// The error above which a row of a wrong tap is counted among its wrong rows.
+pub(crate) fn wrong_row(floor: Spread) -> f64 {
+    headroom(floor.median) * floor.p90
+}
+
 /// The first wrong row of a tap and the pattern of all of them.
 pub(crate) fn onset(report: &TapReport, layout: &RowLayout) -> Option<(usize, Pattern)> {
     let by_floor = || {

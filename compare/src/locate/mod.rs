@@ -13,7 +13,7 @@ use crate::capture_mistakes::{self, Dumps, Mistake};
 use crate::floors::Floors;
 use crate::judge::{self, Judged};
 use crate::measure::Measured;
-use crate::{Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, words};
+use crate::{ByExpert, Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, words};
 
 /// Compares every tap that both dumps have. Fails if the reference holds NaN or Inf.
 pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
@@ -39,6 +39,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         argmax: agreement,
         parting: measured.parting,
         unchecked: unchecked(pair, &taps),
+        experts: None,
         capture: mistakes.iter().map(|mistake| mistake.what.clone()).reduce(|all, what| format!("{all} {what}")),
         taps,
         ignored: pair.sides().flat_map(|side| side.dump.ignored()).collect(),
@@ -46,6 +47,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         next: String::new(),
         advice: Vec::new(),
         explanation: None,
+        details: Default::default(),
         gate: None,
         subject: pair.subject(),
         ids: pair.reference.ids(Site::Ids.into()).map(|ids| ids.values).unwrap_or_default(),
@@ -53,6 +55,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         layout: pair.layout().clone(),
     };
     decide(&mut report, floors, &measured);
+    report.experts = by_expert(&report, pair);
     let context = advice::Context { options, floors, measured: &measured, mistakes: &mistakes, pixel_rounding };
     advice::advise(&mut report, &context);
     Ok(report)
@@ -119,12 +122,22 @@ fn decide(report: &mut Report, floors: Floors, measured: &Measured) {
     report.diverge_at(origin.tap, onset);
 }
 
+/// The first wrong tap's rows by expert. Those that rounding may have rerouted say nothing about any.
+fn by_expert(report: &Report, pair: &Pair) -> Option<ByExpert> {
+    let first = report.tap_report(report.tap?)?;
+    let (floor, mut errors) = (first.noise?, first.errors.clone());
+    let is_wrong =
+        |row: usize| f64::from(first.errors[row]) > judge::wrong_row(floor.of(report.layout.kind(first.tap, row)));
+    first.rerouted.iter().for_each(|&row| errors[row] = f32::NAN);
+    pair.by_expert(first.tap, &errors, is_wrong)
+}
+
 fn without_failure(taps: &[TapReport]) -> Verdict {
     let in_layers = || taps.iter().filter(|tap| tap.tap.site.stage() == Stage::Layers);
     // Flips that can't be judged are harmless beside hidden states that can.
     let has_floats = in_layers().any(|tap| !tap.tap.site.is_integer());
     let status = |tap: &TapReport| match tap.status {
-        Status::Unclear if tap.tap.site == Site::Argmax && has_floats => Status::Noise,
+        Status::Unclear if tap.tap.site.is_integer() && has_floats => Status::Noise,
         status => status,
     };
     match taps.iter().map(status).max() {

@@ -1,6 +1,7 @@
 //! The one pass over the data. Nothing here depends on the precision, so its result can be judged at several.
 
 mod next_tokens;
+mod routes;
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -15,6 +16,7 @@ use crate::metrics::{BadReference, RowErrors, View, non_finite_rows, row_errors}
 use crate::{Parting, words};
 pub(crate) use next_tokens::{Candidates, NextTokens, greedy};
 use next_tokens::{first_parting, prompt_candidates};
+pub(crate) use routes::Routes;
 
 /// Below this many bytes the pass is over before a progress bar could be read.
 const QUIET_BYTES: u64 = 1 << 30;
@@ -24,6 +26,8 @@ const QUIET_BYTES: u64 = 1 << 30;
 pub(crate) struct Measured {
     pub floats: BTreeMap<Tap, RowErrors>,
     pub choices: BTreeMap<Tap, NextTokens>,
+    /// Of a mixture of experts, in the order of its layers.
+    pub routes: Vec<Routes>,
     /// Taps that could not be compared but hold NaN or Inf, which is a finding on its own.
     pub non_finite: BTreeMap<Tap, RowErrors>,
     pub parting: Option<Parting>,
@@ -55,6 +59,9 @@ impl Measured {
         for tap in [false, true].map(|decode| Site::Argmax.tap(decode)) {
             let choices = NextTokens::of(reference, ours, tap, measured.comparable_rows(tap))?;
             measured.choices.extend(choices.map(|choices| (tap, choices)));
+        }
+        if measured.same_length {
+            measured.routes = Routes::all(reference, ours, measured.comparable_rows(Site::Ids.tap(true)));
         }
         Ok(measured)
     }

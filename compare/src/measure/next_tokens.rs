@@ -40,6 +40,13 @@ impl NextTokens {
         Ok((!rows.is_empty()).then_some(Self { rows, candidates }))
     }
 
+    /// The others than the rows that are marked.
+    pub fn without(&self, is_left_out: &[bool]) -> Self {
+        let kept = self.rows.iter().zip(&self.candidates).filter(|(choice, _)| !is_left_out[choice.row]);
+        let (rows, candidates) = kept.map(|(choice, candidates)| (*choice, candidates.clone())).unzip();
+        Self { rows, candidates }
+    }
+
     pub fn flips(&self) -> impl Iterator<Item = &Choice> {
         self.rows.iter().filter(|choice| !choice.agrees())
     }

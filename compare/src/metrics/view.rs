@@ -37,6 +37,12 @@ impl View {
         self.tensor.to_f32(self.elements(row))
     }
 
+    /// Whether its values lie between 0 and 1, and are not all 0.
+    pub fn is_in_unit_range(&self) -> bool {
+        let values = || self.rows.clone().flat_map(|row| self.piece(row, 0));
+        values().all(|value| (0.0..=1.0).contains(&value)) && values().any(|value| value > 0.0)
+    }
+
     pub fn piece(&self, row: usize, first_column: usize) -> Vec<f32> {
         let Range { start, end } = self.elements(row);
         self.tensor.to_f32(start + first_column..end.min(start + first_column + Self::PIECE))

@@ -5,7 +5,7 @@ use layerbisect_dump::Stage;
 use super::{cases, gate, printable, sentences};
 use crate::ci::Case;
 use crate::words::{self, some_of, tap_list};
-use crate::{Report, Status};
+use crate::{ByExpert, Report, Status};
 
 /// A job summary may take 1 MB, so a suite gives the details of only this many cases.
 const DETAILED_CASES: usize = 50;
@@ -60,6 +60,7 @@ fn details(report: &Report) -> Vec<String> {
     let facts = [
         ("Seen", sentences::finding(report).unwrap_or_default().to_owned()),
         ("Capture", report.capture.clone().unwrap_or_default()),
+        ("Experts", report.experts.as_ref().map(ByExpert::sentence).unwrap_or_default()),
         ("argmax", report.argmax.as_ref().map(|argmax| sentences::agreement(report, argmax)).unwrap_or_default()),
         ("Unchecked", tap_list(report.unchecked.iter().copied())),
         ("Not read", some_of(&report.ignored)),

@@ -1,5 +1,7 @@
 //! The report for a terminal.
 
+use std::fmt::Display;
+
 use anstyle::{AnsiColor, Style};
 use comfy_table::{CellAlignment, Table, presets};
 use layerbisect_dump::Stage;
@@ -7,7 +9,7 @@ use terminal_size::{Width, terminal_size_of};
 
 use super::{printable, sentences};
 use crate::words::{self, some_of, tap_list};
-use crate::{Report, Status, TapReport};
+use crate::{Report, SourceLine, Status, TapReport};
 
 /// Text is wrapped to the terminal, within these widths. A pipe gets the wider.
 const WIDTHS: (usize, usize) = (60, 100);
@@ -17,7 +19,7 @@ const STATUS_WIDTH: usize = 10;
 const LONGEST_RUN: usize = 8;
 
 pub(super) fn render(report: &Report) -> String {
-    let sections = [opening(report), stages(report), taps(report), choices(report), closing(report)];
+    let sections = [opening(report), stages(report), taps(report), experts(report), choices(report), closing(report)];
     sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
@@ -25,9 +27,13 @@ fn opening(report: &Report) -> String {
     let (word, rest) = sentences::verdict(report);
     let mut out = format!("{}{rest}\n", paint(word, colour(report.verdict.status()).bold()));
     if let Some(explanation) = &report.explanation {
-        for cause in explanation.all_causes() {
+        for (cause, details) in report.causes() {
             out += "\n";
             out += &labelled("Cause", &sentences::cause(cause));
+            if let Some(SourceLine { file, line, text, .. }) = &details.source {
+                // Code stays on one line.
+                out += &format!("{:LABEL_WIDTH$}  {}\n", "", printable(&format!("{file}:{line}   {}", text.trim())));
+            }
             out += &labelled("Evidence", &cause.evidence);
             out += &labelled("Fix", &cause.fix);
         }
@@ -122,6 +128,24 @@ fn bar(ratio: f64) -> String {
         _ => format!("{ratio:.0e}"),
     };
     format!("{number:>4}x {}", "█".repeat(blocks))
+}
+
+/// The sentence, and the experts with the largest errors.
+fn experts(report: &Report) -> String {
+    let Some(experts) = &report.experts else { return String::new() };
+    let mut groups: Vec<_> = experts.groups.iter().collect();
+    groups.sort_by(|a, b| b.median.total_cmp(&a.median));
+    let mut out = labelled("experts", &experts.sentence());
+    let line = |cells: [&dyn Display; 4]| {
+        format!("{:LABEL_WIDTH$}{:>6}{:>6}{:>7}{:>8}", "", cells[0], cells[1], cells[2], cells[3])
+    };
+    out += &(paint(&line([&"expert", &"rows", &"wrong", &"median"]), Style::new().dimmed()) + "\n");
+    for group in groups.iter().take(LONGEST_RUN.max(experts.wrong.len())) {
+        let style = if experts.wrong.contains(&group.expert) { colour(Status::Diverged) } else { Style::new() };
+        let cells = line([&group.expert, &group.rows, &group.wrong_rows, &words::relative_error(group.median)]);
+        out += &(paint(&cells, style) + "\n");
+    }
+    out
 }
 
 fn choices(report: &Report) -> String {

@@ -36,7 +36,7 @@ pub enum Advice {
     /// The pixels differ by rounding, which blurs the later stages.
     #[non_exhaustive]
     BypassPixels { ours: PathBuf },
-    /// NextTokens differ, and nothing says how close they were.
+    /// Choices differ, and nothing says how close they were.
     DumpFloatsOrMargins,
     /// The precision was assumed, and the port looks like f32.
     StateF32,
@@ -144,6 +144,7 @@ fn suspects(tap: Tap, pattern: Option<Pattern>, first_row: Option<usize>, is_non
         (_, Some(Pattern::FromRow)) => "the attention window, the mask and chunk boundaries",
         (Site::FinalNorm, _) => "the final norm, and any layers that were not dumped",
         (Site::Logits | Site::Argmax, _) => "the head, and any layers that were not dumped",
+        (Site::Layer(_, Part::Experts), _) => "how that layer chooses its experts: their number, groups and bias",
         (Site::Layer(_, Part::Mlp), _) => "that layer's MLP and the norm before it",
         _ if first_row.is_some_and(|row| row > 0) => "what spares row 0: rope, the q/k norm, the score scale, the mask",
         _ => "that layer's weights, norms and activation",

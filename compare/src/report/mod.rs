@@ -1,6 +1,8 @@
 //! The one result that every renderer reads. What the JSON leaves out is marked `serde(skip)`.
 
 mod advice;
+mod details;
+mod experts;
 mod floor;
 mod gate;
 mod layout;
@@ -14,6 +16,9 @@ use layerbisect_dump::{Precision, Stage, Tap};
 use serde::Serialize;
 
 pub use advice::Advice;
+pub use details::{CauseDetails, Details, SourceLine, StepDetails, Steps};
+pub(crate) use experts::RoutedRow;
+pub use experts::{ByExpert, ExpertRows};
 pub use floor::{FloorSource, TapFloor};
 pub(crate) use gate::{Changes, Gate};
 pub use layout::{RowKind, RowLayout};
@@ -54,6 +59,7 @@ pub enum PrecisionSource {
 }
 
 #[derive(Debug, Clone, Serialize)]
+#[serde(remote = "Self")] // `details` adds the explanation's keys to the derived ones
 pub struct Report {
     pub verdict: Verdict,
     pub stage: Option<Stage>,
@@ -66,6 +72,9 @@ pub struct Report {
     pub precision_source: PrecisionSource,
     pub argmax: Option<Agreement>,
     pub parting: Option<Parting>,
+    /// The first wrong tap's errors by expert, if it is the output of a mixture of experts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ByExpert>,
     /// Taps that only one side has, or whose rows don't correspond.
     pub unchecked: Vec<Tap>,
     /// A mistake in how the port's dump was taken.
@@ -78,8 +87,10 @@ pub struct Report {
     pub next: String,
     #[serde(skip)]
     pub(crate) advice: Vec<Advice>,
-    #[serde(flatten)]
+    #[serde(skip)]
     pub explanation: Option<Explanation>,
+    #[serde(skip)]
+    pub details: Details,
     /// Where there is one, it sets the exit code in place of the verdict.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) gate: Option<Gate>,
@@ -110,6 +121,9 @@ pub struct TapReport {
     /// What is wrong, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
+    /// The rows that rounding has, or may have, sent to other experts. They are judged apart from the others.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub rerouted: Vec<usize>,
     /// By the reference's rows. NaN marks a row that was not compared, and infinity one that holds NaN or Inf.
     #[serde(skip)]
     pub errors: Vec<f32>,
@@ -176,7 +190,7 @@ pub struct Explanation {
     pub step: Option<Step>,
 }
 
-/// A fault of the catalogue that reproduces the port's error.
+/// A mistake that reproduces the port's error.
 #[derive(Debug, Clone, Serialize)]
 pub struct Cause {
     pub id: String,
@@ -265,13 +279,14 @@ impl Report {
     pub fn diverge_at(&mut self, tap: Tap, onset: Option<(usize, Pattern)>) {
         self.verdict = Verdict::Diverged;
         (self.stage, self.tap, self.layer) = (Some(tap.site.stage()), Some(tap), tap.site.layer());
+        self.experts.take_if(|experts| experts.tap != tap);
         self.first_row = onset.map(|(row, _)| row);
         self.pattern = if tap.decode { Some(Pattern::DecodeOnly) } else { onset.map(|(_, pattern)| pattern) };
     }
 
     /// Sets a verdict that has no place.
     pub fn conclude(&mut self, verdict: Verdict) {
-        self.verdict = verdict;
+        (self.verdict, self.experts) = (verdict, None);
         (self.stage, self.tap, self.layer, self.first_row, self.pattern) = (None, None, None, None, None);
     }
 }
@@ -281,7 +296,20 @@ impl TapReport {
         let spread = crate::spread(errors.iter().copied());
         let rows = errors.iter().filter(|error| !error.is_nan()).count();
         let (median, max) = (spread.median, spread.max);
-        Self { tap, status, median, max, floor: 0.0, rows, detail: None, errors, noise: None, onset: None, excess: 0.0 }
+        Self {
+            tap,
+            status,
+            median,
+            max,
+            floor: 0.0,
+            rows,
+            detail: None,
+            rerouted: Vec::new(),
+            errors,
+            noise: None,
+            onset: None,
+            excess: 0.0,
+        }
     }
 
     pub(crate) fn found(self, status: Status, detail: String) -> Self {

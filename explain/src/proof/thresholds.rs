@@ -79,6 +79,10 @@ pub const LEFT_BY_A_FITTED_VALUE: f64 = 0.5;
 /// A scale this close to the healthy one is not told from rounding, whose bias can shrink things by as much.
 pub const LEAST_FACTOR: f64 = 1.03;
 
+/// Two mistakes are one if their replays differ by less than this share of their signature. That is more than f32's
+/// rounding and a norm's epsilon make, and far less than any dump could show.
+pub const SAME_FUNCTION: f64 = 2e-3;
+
 // Choosing between mistakes that fit. These are logarithms of odds.
 
 /// By which a mistake must beat each of its rivals.

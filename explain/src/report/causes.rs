@@ -1,6 +1,6 @@
 //! Puts a finding into words.
 
-use layerbisect_compare::{Cause, CauseValue};
+use layerbisect_compare::{Cause, CauseDetails, CauseValue};
 use layerbisect_dump::Site;
 
 use crate::hypothesis::{Candidate, Candidates, Parameter, Wording};
@@ -8,13 +8,20 @@ use crate::proof::thresholds::Z_SCORE;
 use crate::residuals::{Noise, Residuals};
 use crate::search::Finding;
 
+/// A cause, as the report holds it.
+#[derive(Clone)]
+pub struct Worded {
+    pub(super) cause: Cause,
+    pub(super) details: CauseDetails,
+}
+
 /// A mistake that was recognised in ids or positions, which leave nothing unexplained.
-pub fn exact_cause(candidate: &Candidate, evidence: &str) -> Cause {
+pub fn exact_cause(candidate: &Candidate, evidence: &str) -> Worded {
     cause(candidate, 1.0, evidence.to_owned())
 }
 
 /// `all` are the mistakes that were found, this one among them.
-pub fn replayed_cause(residuals: &Residuals, finding: &Finding, all: &Candidates) -> Cause {
+pub fn replayed_cause(residuals: &Residuals, finding: &Finding, all: &Candidates) -> Worded {
     let Finding { candidate, steps } = finding;
     let (others, tap) = (all.other_than(candidate), residuals.step(steps[0]).to);
     let projection = residuals.project(steps, all, &others, Noise::Healthy);
@@ -62,21 +69,28 @@ fn flips(residuals: &Residuals, step: usize, mistakes: &Candidates) -> usize {
     left.map_or(0, |left| left.rows.iter().filter(|&&regret| regret > 0.0).count())
 }
 
-fn cause(candidate: &Candidate, explained: f64, mut evidence: String) -> Cause {
-    let Wording { id, what, fix, program, final_norm, .. } = &candidate.hypothesis.wording;
+fn cause(candidate: &Candidate, explained: f64, mut evidence: String) -> Worded {
+    let Wording { id, what, fix, program, final_norm, site, source, .. } = &candidate.hypothesis.wording;
     let all_layers = candidate.layers.iter().flatten().copied();
     let layers: Vec<usize> = all_layers.filter(|&layer| Some(layer) != *final_norm).collect();
     let is_in_final_norm = final_norm.is_some() && candidate.layers.is_some() && layers.is_empty();
+    let what = what.replace("{value}", &candidate.value().unwrap_or_default());
     let what = format!("The port {what}{}.", if is_in_final_norm { ", in the final norm" } else { "" });
+    let mut details = CauseDetails::default();
+    (details.site, details.source) = (site.clone(), source.clone());
     if let Some(program) = program {
+        details.reproduce = Some(vec![program.clone(), "--fault".into(), flag(candidate)]);
         evidence += &format!(" `{program} --fault {}` makes the same mistake.", flag(candidate));
     }
-    Cause { id: id.clone(), value: value(candidate), layers, explained, what, evidence, fix: fix.clone() }
+    let cause = Cause { id: id.clone(), value: value(candidate), layers, explained, what, evidence, fix: fix.clone() };
+    Worded { cause, details }
 }
 
 fn value(candidate: &Candidate) -> Option<CauseValue> {
     match (candidate.parameter(), candidate.setting.number) {
-        (Parameter::None | Parameter::Choice(_), _) => candidate.value().map(CauseValue::Text),
+        (Parameter::None | Parameter::Choice(_), _) => {
+            candidate.value().map(|name| name.parse().map_or(CauseValue::Text(name), CauseValue::Integer))
+        }
         (_, number) if number.fract() == 0.0 => Some(CauseValue::Integer(number as i64)),
         (_, number) => Some(CauseValue::Number(number)),
     }

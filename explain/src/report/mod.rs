@@ -6,11 +6,14 @@ mod repro;
 mod verdict;
 mod wrong_step;
 
-use anyhow::Result;
-use layerbisect_compare::{Cause, Explanation, Report, Verdict};
-use layerbisect_dump::Tap;
+use std::collections::BTreeSet;
 
-pub use causes::exact_cause;
+use anyhow::Result;
+use layerbisect_compare::{ByExpert, Cause, Explanation, Report, Verdict};
+use layerbisect_dump::Tap;
+use layerbisect_dump::words::some_of;
+
+pub use causes::{Worded, exact_cause};
 pub use repro::Repro;
 
 use crate::port::Port;
@@ -19,7 +22,7 @@ use crate::search::Diagnosis;
 /// What was recognised in the ids and positions, which have no noise and need no replay.
 #[derive(Default)]
 pub struct ExactCauses {
-    pub causes: Vec<(Tap, Cause)>,
+    pub causes: Vec<(Tap, Worded)>,
     /// Mistakes that would each give the port's ids, where none could be singled out.
     pub rivals: Vec<String>,
 }
@@ -56,8 +59,13 @@ impl Diagnosis<'_> {
             );
         }
 
-        let causes = self.causes(exact);
+        self.list_steps(report, first_wrong.is_some());
+        let causes: Vec<Cause>;
+        (causes, report.details.causes) = self.causes(exact).into_iter().map(|one| (one.cause, one.details)).unzip();
         let step = unexplained.and_then(|step| wrong_step::describe(&self.residuals, port, step, &mistakes));
+        self.group_by_expert(report, port, first_wrong);
+        let shape = report.experts.as_ref().filter(|experts| step.as_ref().is_some_and(|step| step.tap == experts.tap));
+        report.details.step.shape = shape.and_then(ByExpert::shape);
         let explanation = Explanation { cause: causes.first().cloned(), causes, step };
         report.next = self.next(port, report, &explanation, exact);
         report.explanation = Some(explanation);
@@ -69,8 +77,32 @@ impl Diagnosis<'_> {
         Ok(())
     }
 
+    /// The first wrong step's own error shows its experts better than the tap's, which holds earlier errors too.
+    fn group_by_expert(&self, report: &mut Report, port: &Port, first_wrong: Option<usize>) {
+        let Some(step) = first_wrong.filter(|&step| report.tap == Some(self.residuals.step(step).to)) else { return };
+        report.experts = wrong_step::by_expert(&self.residuals, port, step);
+    }
+
+    fn list_steps(&self, report: &mut Report, is_any_wrong: bool) {
+        let (found, steps) = (&self.found, &mut report.details.steps);
+        let taps = |steps: &[usize]| Vec::from_iter(steps.iter().map(|&step| self.residuals.step(step).to));
+        let mut wrong: BTreeSet<usize> = found.unexplained(&self.residuals).filter(|_| is_any_wrong).collect();
+        wrong.extend(found.named.iter().chain(&found.resemblance).flat_map(|finding| &finding.steps));
+        wrong.extend(found.first_marked());
+        steps.wrong = taps(&Vec::from_iter(wrong));
+        steps.replayed = taps(&found.examined);
+        steps.not_reproduced = taps(&found.not_reproduced);
+        if !steps.not_reproduced.is_empty() {
+            report.notices.push(format!(
+                "A healthy replay does not reproduce the reference at {}, so nothing is claimed about those steps. \
+                 Check that MODEL is the checkpoint that made REF, with the same release of transformers.",
+                some_of(&Vec::from_iter(steps.not_reproduced.iter().map(Tap::to_string)))
+            ));
+        }
+    }
+
     /// In the order that data flows.
-    fn causes(&self, exact: &ExactCauses) -> Vec<Cause> {
+    fn causes(&self, exact: &ExactCauses) -> Vec<Worded> {
         let (mut causes, all) = (exact.causes.clone(), self.mistakes());
         for finding in &self.found.named {
             let tap = self.residuals.step(finding.steps[0]).to;

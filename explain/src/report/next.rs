@@ -29,10 +29,13 @@ impl Diagnosis<'_> {
             let advice = self.after_a_resemblance(finding);
             return if has_causes { format!("{AFTER_A_CAUSE} {advice}") } else { advice };
         }
+        let compares_advice = report.advice().iter().filter(|advice| !matches!(advice, Advice::Explain { .. }));
+        let (compares_advice, hypothesis) =
+            (Advice::paragraph(compares_advice), self.residuals.replays.backend.hypothesis_noun());
         let has_layer_taps = report.taps.iter().any(|tap| tap.tap.site.layer().is_some());
         match report.verdict {
             _ if explanation.step.is_some() => format!(
-                "No fault in the catalogue reproduces this step. `--repro DIR` writes it as a unit test; to narrow it \
+                "No {hypothesis} reproduces this step. `--repro DIR` writes it as a unit test; to narrow it \
                  down, dump {}.",
                 finer_taps(port, report)
             ),
@@ -40,13 +43,12 @@ impl Diagnosis<'_> {
             Verdict::Diverged if precision > report.precision => format!(
                 "Pass --precision {precision} if the port is quantised: at {precision}, every step's own error is rounding."
             ),
-            Verdict::Diverged => {
-                let advice = report.advice().iter().filter(|advice| !matches!(advice, Advice::Explain { .. }));
-                format!("No fault in the catalogue reproduces this. {}", Advice::paragraph(advice))
-            }
+            _ if !self.found.not_reproduced.is_empty() => compares_advice,
+            Verdict::Diverged => format!("No {hypothesis} reproduces this. {compares_advice}"),
             Verdict::Noise if report.argmax.is_none() || has_layer_taps => {
-                "No fault in the catalogue shows under the noise either. A longer prompt and other picture sizes test more."
-                    .into()
+                format!(
+                    "No {hypothesis} shows under the noise either. A longer prompt and other picture sizes test more."
+                )
             }
             _ => report.next.clone(),
         }

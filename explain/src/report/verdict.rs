@@ -1,7 +1,7 @@
 //! Overrules compare's verdict where the replays know better.
 
 use layerbisect_compare::{Report, Status, TapReport, Verdict};
-use layerbisect_dump::{Site, Tap};
+use layerbisect_dump::{Part, Site, Tap};
 
 use crate::hypothesis::Candidates;
 use crate::proof::thresholds::{OVERRULING, WRONG_ROW};
@@ -46,7 +46,14 @@ impl Diagnosis<'_> {
     pub(super) fn clears(&self, report: &Report) -> bool {
         let (residuals, mistakes) = (&self.residuals, self.mistakes());
         let is_cleared = |failure: &TapReport| {
-            let Some(step) = self.step_to(failure.tap) else { return false };
+            // A route that does no harm to its layer's output is no bug.
+            let tap = match failure.tap.site {
+                Site::Layer(layer, Part::Router | Part::Experts) => {
+                    Site::Layer(layer, Part::Out).tap(failure.tap.decode)
+                }
+                _ => failure.tap,
+            };
+            let Some(step) = self.step_to(tap) else { return false };
             let is_short = residuals.step(step).layers.len() <= 1 && residuals.step(step).from.is_some();
             let rise = residuals.rise(&[step], &self.found.peers(residuals, step), Candidates::HEALTHY);
             is_short && rise.is_none_or(|rise| rise < OVERRULING) && failure.first_non_finite().is_none()

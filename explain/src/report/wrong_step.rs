@@ -1,5 +1,6 @@
 //! Describes a step that no hypothesis explains.
 
+use layerbisect_compare::ByExpert;
 use layerbisect_dump::words::{ranges, relative_error};
 use layerbisect_dump::{Part, Site};
 use ndarray::{ArrayView2, Axis};
@@ -7,7 +8,7 @@ use ndarray::{ArrayView2, Axis};
 use crate::hypothesis::Candidates;
 use crate::port::Port;
 use crate::proof::thresholds::WRONG_ROW;
-use crate::residuals::{Noise, Residuals, norm, quantile};
+use crate::residuals::{Noise, Residuals, distance, norm, quantile};
 
 /// A channel stands out if its error is this many times that of the quietest quarter.
 const WRONG_CHANNEL: f32 = 2.0 * WRONG_ROW;
@@ -45,6 +46,16 @@ pub fn describe(
         ),
     };
     Some(layerbisect_compare::Step { tap, block: block.map(str::to_owned), error, noise, rows, channels, summary })
+}
+
+/// The step's own relative errors, grouped by expert. `None` unless the step is one layer of a mixture.
+pub fn by_expert(residuals: &Residuals, port: &Port, step: usize) -> Option<ByExpert> {
+    let healthy = Candidates::HEALTHY;
+    let (evidence, exact) = (residuals.float_evidence(step)?, residuals.replays.exact(step, healthy)?);
+    let (ours, exact, left) = (evidence.ours(), evidence.cut(&exact), residuals.residual(step, healthy, Noise::Own)?);
+    let mut errors = vec![f32::NAN; evidence.present.start];
+    errors.extend(ours.outer_iter().zip(exact.outer_iter()).map(|(ours, exact)| distance(ours, exact) / norm(exact)));
+    port.pair.by_expert(residuals.step(step).to, &errors, |row| left.rows[row] > WRONG_ROW)
 }
 
 /// The part of a layer that the step leaves the bug in. A replay goes on from each block's output that the port dumped.

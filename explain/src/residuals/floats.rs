@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use ndarray::{Array1, ArrayView1, ArrayView2, Zip, s};
 
-use super::{Evidence, Projection, Replay, Residual, RowMisfit, mean_square, quantile};
+use super::{Evidence, Projection, Replay, Residual, RowMisfit, flips, mean_square, quantile};
 use crate::backend::{Matrix, Observed};
 
 /// Stands in for a replay's NaN or Inf, as an error in units of noise.
@@ -58,7 +58,20 @@ impl FloatEvidence {
         }
         let relative: Vec<f32> = drawn.iter().zip(&sizes).map(|(drawn, size)| drawn / size).collect();
         let typical = quantile(&relative, 0.5).max(self.storage_error) as f32;
-        drawn.iter().zip(&sizes).map(|(drawn, size)| drawn.max(size * typical)).collect()
+        let mut noise: Vec<f32> = drawn.iter().zip(&sizes).map(|(drawn, size)| drawn.max(size * typical)).collect();
+        if let Some(ties) = replay.near_ties.get(self.present.clone()) {
+            flips::excuse(&mut noise, &self.errors(&replay.exact), ties);
+        }
+        noise
+    }
+
+    /// The norm of each row's error.
+    fn errors(&self, replay: &Matrix) -> Vec<f32> {
+        self.ours()
+            .outer_iter()
+            .zip(self.cut(replay).outer_iter())
+            .map(|(ours, replay)| distance(ours, replay))
+            .collect()
     }
 
     /// The port's output less a replay, in units of the healthy noise.
@@ -74,8 +87,11 @@ impl FloatEvidence {
     fn squared_errors(&self, replay: &Matrix) -> Vec<f64> {
         let (ours, replay) = (self.ours(), self.cut(replay));
         let squared_error = |row: usize| {
-            let error = weighed_difference(ours.row(row), replay.row(row), self.weights[row]);
-            f64::from(error.dot(&error))
+            let mut error = distance(ours.row(row), replay.row(row)) * self.weights[row];
+            if !(0.0..HUGE).contains(&error) {
+                error = norm(weighed_difference(ours.row(row), replay.row(row), self.weights[row]).view());
+            }
+            f64::from(error).powi(2)
         };
         (0..ours.nrows()).map(squared_error).collect()
     }
@@ -92,11 +108,23 @@ impl Evidence for FloatEvidence {
         self.squared_errors(replay).into_iter().sum()
     }
 
+    /// Each row's residual counts alike, so that a few rows can't decide.
+    fn promise(&self, with: &Matrix, without: &Matrix) -> f64 {
+        let (ours, with, without) = (self.ours(), self.cut(with), self.cut(without));
+        let (mut along, mut power) = (0.0, 0.0);
+        for (row, &weight) in self.weights.iter().enumerate() {
+            let weight = weight / (weight * distance(ours.row(row), without.row(row))).max(1.0);
+            let signature = weighed_difference(with.row(row), without.row(row), weight);
+            along += f64::from(weighed_difference(ours.row(row), without.row(row), weight).dot(&signature));
+            power += f64::from(signature.dot(&signature));
+        }
+        along.max(0.0).powi(2) / power
+    }
+
     fn residual(&self, replay: &Replay) -> Residual {
-        let (ours, exact) = (self.ours(), self.cut(&replay.exact));
         let mut rows = vec![f32::NAN; self.present.start];
-        for (row, noise) in self.row_noise(replay).into_iter().enumerate() {
-            let error = norm((&ours.row(row) - &exact.row(row)).view()) / noise;
+        for (row, (error, noise)) in self.errors(&replay.exact).into_iter().zip(self.row_noise(replay)).enumerate() {
+            let error = error / noise;
             rows.push(match error {
                 _ if self.weights[row] == 0.0 => f32::INFINITY,
                 _ if error.is_finite() => error,
@@ -196,6 +224,21 @@ fn weighed(value: f32, weight: f32) -> f32 {
         weighed if weighed.is_nan() => HUGE,
         weighed => weighed.clamp(-HUGE, HUGE),
     }
+}
+
+/// The norm of `a - b`. This runs for every row of every replay, so it makes no copy, and sums in lanes for vector code.
+pub fn distance(a: ArrayView1<f32>, b: ArrayView1<f32>) -> f32 {
+    const LANES: usize = 16;
+    let (Some(a), Some(b)) = (a.as_slice(), b.as_slice()) else { return norm((&a - &b).view()) };
+    let ((a_blocks, a_rest), (b_blocks, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (a, b) in a_blocks.iter().zip(b_blocks) {
+        for lane in 0..LANES {
+            sums[lane] += (a[lane] - b[lane]).powi(2);
+        }
+    }
+    let rest = a_rest.iter().zip(b_rest).map(|(a, b)| (a - b).powi(2));
+    sums.into_iter().chain(rest).sum::<f32>().sqrt()
 }
 
 pub fn norm(row: ArrayView1<f32>) -> f32 {

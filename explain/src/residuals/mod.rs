@@ -2,6 +2,7 @@
 //!
 //! These are measurements only. What counts as too much is for the proof to say.
 
+mod flips;
 mod floats;
 mod projection;
 mod replays;
@@ -14,12 +15,12 @@ use std::rc::Rc;
 use layerbisect_dump::{Precision, Site};
 use ndarray::ArrayView1;
 
-pub use floats::{FloatEvidence, norm};
+pub use floats::{FloatEvidence, distance, norm};
 pub use projection::{Projection, RowMisfit};
 pub use replays::Replays;
 use tokens::TokenEvidence;
 
-use crate::backend::{Draw, Matrix, Observed, Step};
+use crate::backend::{Draw, Matrix, NearTie, Observed, Step};
 use crate::budget;
 use crate::hypothesis::Candidates;
 
@@ -27,6 +28,8 @@ use crate::hypothesis::Candidates;
 pub struct Replay {
     pub exact: Rc<Matrix>,
     pub noise: Vec<Rc<Matrix>>,
+    /// One for each row, or none.
+    pub near_ties: Rc<[NearTie]>,
 }
 
 /// What the port's output of one step says about a replay of it.
@@ -38,6 +41,9 @@ trait Evidence {
     fn energy(&self, replay: &Matrix) -> f64;
 
     fn residual(&self, replay: &Replay) -> Residual;
+
+    /// How much of the error beside `without` some multiple of the way from there to `with` would take away.
+    fn promise(&self, with: &Matrix, without: &Matrix) -> f64;
 
     /// The residual beside `without`, projected on the way from there to `with`.
     fn project(&self, with: &Replay, without: &Matrix) -> Projection;
@@ -109,6 +115,14 @@ impl<'a> Residuals<'a> {
         self.energy(steps, with) / self.energy(steps, without)
     }
 
+    /// How much of the error these mistakes could take away at their best size. Only the order means anything.
+    pub fn promise(&self, steps: &[usize], with: &Candidates, without: &Candidates) -> f64 {
+        let promise = |&step: &usize| {
+            Some(self.evidence(step)?.promise(&*self.comparable(step, with)?, &*self.comparable(step, without)?))
+        };
+        steps.iter().filter_map(promise).filter(|promise| promise.is_finite()).sum()
+    }
+
     pub fn residual(&self, step: usize, mistakes: &Candidates, noise: Noise) -> Option<Rc<Residual>> {
         let key = (step, self.replays.acting_in(step, mistakes).to_string(), noise);
         let measure = || {
@@ -134,7 +148,8 @@ impl<'a> Residuals<'a> {
     pub fn replay(&self, step: usize, mistakes: &Candidates, draws: usize) -> Option<Replay> {
         let exact = self.replays.exact(step, mistakes)?;
         let draw = |index| self.replays.noise(step, mistakes, Draw { precision: self.precision, index });
-        Some(Replay { exact, noise: (0..draws).map(draw).collect::<Option<_>>()? })
+        let noise = (0..draws).map(draw).collect::<Option<_>>()?;
+        Some(Replay { exact, noise, near_ties: self.replays.near_ties(step, mistakes, self.precision) })
     }
 
     /// `None` for a step that ends in `argmax`, and where the port's rows aren't those of a replay.
@@ -181,13 +196,17 @@ impl<'a> Residuals<'a> {
 
     fn replay_with(&self, step: usize, mistakes: &Candidates, noise: Noise, draws: usize) -> Option<Replay> {
         let exact = self.comparable(step, mistakes)?;
-        let noise = match noise {
-            // Choices are always judged by the noise that their evidence was made with.
-            _ if self.step(step).to.site == Site::Argmax => Vec::new(),
-            Noise::Healthy => self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?.noise,
-            Noise::Own => self.replay(step, mistakes, draws)?.noise,
-        };
-        Some(Replay { exact, noise })
+        match noise {
+            // Choices of tokens are always judged by the noise that their evidence was made with.
+            _ if self.step(step).to.site == Site::Argmax => {
+                Some(Replay { exact, noise: Vec::new(), near_ties: [].into() })
+            }
+            Noise::Healthy => {
+                let healthy = self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?;
+                Some(Replay { exact, ..healthy })
+            }
+            Noise::Own => self.replay(step, mistakes, draws),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use indexmap::IndexMap;
 use layerbisect_dump::{Precision, Site};
 
-use crate::backend::{Backend, Draw, Matrix, Observed, Step};
+use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step};
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Scoped};
 
@@ -25,6 +25,7 @@ pub struct Replays<'a> {
     hypotheses: Vec<OnceCell<ByKey>>,
     remembered: RefCell<HashMap<Key, Option<Rc<Matrix>>>>,
     remembered_values: Cell<usize>,
+    near_ties: RefCell<HashMap<Key, Rc<[NearTie]>>>,
     spent: Cell<f64>,
 }
 
@@ -37,6 +38,7 @@ impl<'a> Replays<'a> {
             hypotheses: steps.iter().map(|_| OnceCell::new()).collect(),
             remembered: RefCell::default(),
             remembered_values: Cell::new(0),
+            near_ties: RefCell::default(),
             spent: Cell::new(0.0),
         }
     }
@@ -106,10 +108,7 @@ impl<'a> Replays<'a> {
     /// What one draw of rounding adds to the step's output.
     pub fn noise(&self, step: usize, mistakes: &Candidates, draw: Draw) -> Option<Rc<Matrix>> {
         let mistakes = self.acting_in(step, mistakes);
-        // The noise of pixels is that of decoders and resizers, whatever the precision.
-        let is_shrunk = draw.precision == Precision::F32 && self.step(step).to.site != Site::Pixels;
-        let (drawn, share) =
-            if is_shrunk { (Draw { precision: Precision::Bf16, ..draw }, F32_SHARE) } else { (draw, 1.0) };
+        let (drawn, share) = self.stand_in(step, draw);
         self.remember((step, mistakes.to_string(), Some(draw)), || {
             let exact = self.exact(step, &mistakes)?;
             let mut noise =
@@ -117,6 +116,26 @@ impl<'a> Replays<'a> {
             noise.zip_mut_with(&exact, |noisy, exact| *noisy = (*noisy - exact) * share);
             Some(noise)
         })
+    }
+
+    /// Empty for a step that makes no choices.
+    pub fn near_ties(&self, step: usize, mistakes: &Candidates, precision: Precision) -> Rc<[NearTie]> {
+        let (mistakes, draw) = (self.acting_in(step, mistakes), Draw { precision, index: 0 });
+        let (drawn, share) = self.stand_in(step, draw);
+        let measure = || {
+            let ties = self.backend.near_ties(step, &mistakes, drawn).unwrap_or_default();
+            ties.into_iter().map(|tie| NearTie { margin: tie.margin / share, ..tie }).collect()
+        };
+        self.near_ties.borrow_mut().entry((step, mistakes.to_string(), Some(draw))).or_insert_with(measure).clone()
+    }
+
+    /// The draw that the backend is asked for, and the share of its noise that counts.
+    fn stand_in(&self, step: usize, draw: Draw) -> (Draw, f32) {
+        // The noise of pixels is that of decoders and resizers, whatever the precision.
+        match draw.precision == Precision::F32 && self.step(step).to.site != Site::Pixels {
+            true => (Draw { precision: Precision::Bf16, ..draw }, F32_SHARE),
+            false => (draw, 1.0),
+        }
     }
 
     fn remember(&self, key: Key, replay: impl FnOnce() -> Option<Matrix>) -> Option<Rc<Matrix>> {

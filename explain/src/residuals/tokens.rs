@@ -71,6 +71,11 @@ impl Evidence for TokenEvidence {
         self.rows(replay).map(|row| row.regret.powi(2)).sum()
     }
 
+    /// Choices have no direction, so only what this very replay gains can be told.
+    fn promise(&self, with: &Matrix, without: &Matrix) -> f64 {
+        self.loss(without) / self.loss(with)
+    }
+
     fn residual(&self, replay: &Replay) -> Residual {
         let (mut rows, mut surprise) = (vec![f32::NAN; self.present.start], Surprise { of_port: 0.0, expected: 0.0 });
         for row in self.rows(&replay.exact) {

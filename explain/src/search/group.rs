@@ -5,6 +5,8 @@ use std::rc::Rc;
 use super::fit::{Fitter, Trial};
 use super::guesses::Hints;
 use super::jumps::jumps;
+use super::same_function::Replayed;
+use super::shortlist::shortlist;
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Hypothesis, Scoped};
 use crate::proof::Claim;
@@ -39,7 +41,10 @@ impl Group<'_> {
         let ranked = self.rank(Candidates::HEALTHY, is_thorough);
         let Some(best) = ranked.first() else { return Found::Nothing };
         if self.is_proved(&Candidates::of(best)) {
-            return self.against_rivals(best, &ranked[1..]);
+            return match self.against_rivals(&Candidates::of(best), 0, &ranked) {
+                Ok(plainest) => Found::Proved(Candidates::of(&plainest)),
+                Err(tied) => Found::Tied(tied),
+            };
         }
         // A step that blows up is chaotic, and any second mistake would take some of what is left.
         let blows_up = self.steps.iter().any(|&step| self.residuals.replays.first_non_finite(step).is_some());
@@ -50,7 +55,7 @@ impl Group<'_> {
             if self.energy(&starter) < budget::LEFT_BY_A_STARTER * self.energy(Candidates::HEALTHY)
                 && let Some(set) = self.grow(starter)
             {
-                return if self.has_tied_member(&set) { Found::Nothing } else { Found::Proved(set) };
+                return self.without_ties(set).map_or(Found::Nothing, Found::Proved);
             }
         }
         Found::Nothing
@@ -58,6 +63,10 @@ impl Group<'_> {
 
     fn is_decoding(&self) -> bool {
         self.residuals.step(self.steps[0]).to.decode
+    }
+
+    fn finalists(&self) -> usize {
+        budget::finalists(self.residuals.replays.hypotheses(self.steps).len())
     }
 
     /// Those that are not in `set` yet.
@@ -98,7 +107,8 @@ impl Group<'_> {
     /// Each hypothesis at its best fit on top of `set`, best first, if that is better than nothing.
     fn rank(&self, set: &Candidates, is_thorough: bool) -> Vec<Candidate> {
         let (base, hints) = (self.known.and(set), self.hints(set, is_thorough));
-        let guesses: Vec<_> = self.hypotheses(set).iter().map(|scoped| hints.guesses(scoped)).collect();
+        let hypotheses = shortlist(self.residuals, self.steps, &base, self.hypotheses(set));
+        let guesses: Vec<_> = hypotheses.iter().map(|scoped| hints.guesses(scoped)).collect();
         let replays = guesses.iter().map(Vec::len).sum::<usize>() as f64;
         let cost_of_each: f64 = self.steps.iter().map(|&step| self.residuals.step(step).cost).sum();
         if is_thorough && !budget::allows_thorough_search(replays * cost_of_each) {
@@ -111,7 +121,7 @@ impl Group<'_> {
         ranked.retain(|trial| trial.loss != before && trial.loss.is_finite());
         ranked.sort_by(|a, b| a.loss.total_cmp(&b.loss));
         if ranked.first().is_some_and(|best| self.is_worth_refining(&best.candidate, &base)) {
-            for trial in ranked.iter_mut().take(budget::FINALISTS) {
+            for trial in ranked.iter_mut().take(self.finalists()) {
                 *trial = fitter.refine(trial.clone());
                 fitter.to_beat = fitter.to_beat.min(trial.loss);
             }
@@ -171,33 +181,39 @@ impl Group<'_> {
         !set.0.is_empty() && each_is_there && self.leaves_only_rounding(set)
     }
 
-    fn against_rivals(&self, best: &Candidate, rivals: &[Candidate]) -> Found {
-        let tied = [vec![best.clone()], self.unbeaten(&Candidates::of(best), 0, rivals)].concat();
-        if tied.len() == 1 {
-            return Found::Proved(Candidates(tied));
-        }
-        // A free value can be set so as to do exactly what a plainer mistake does, and is then no rival.
-        for plain in tied.iter().filter(|plain| !plain.has_value()) {
-            let mut others = tied.iter().filter(|other| other.key() != plain.key());
-            if others.all(|other| other.has_value() && self.is_the_same_function(other, plain)) {
-                return Found::Proved(Candidates::of(plain));
+    /// One member of a set must beat each of its `rivals`, except those that are the same mistake in other words.
+    /// Gives the plainest words for it, or else the hypotheses that tie.
+    fn against_rivals(
+        &self,
+        set: &Candidates,
+        member: usize,
+        rivals: &[Candidate],
+    ) -> Result<Candidate, Vec<Rc<Hypothesis>>> {
+        let (best, claim) = (&set.0[member], self.claim(set, member));
+        let rivals = rivals.iter().filter(|rival| rival.key() != best.key()).take(self.finalists());
+        let mut tied = vec![best];
+        tied.extend(rivals.filter(|rival| !claim.beats(rival)));
+
+        // One without a value goes first, since the others' values can be set to match it and not the other way round.
+        let anchor = tied.iter().copied().find(|one| !one.has_value()).unwrap_or(best);
+        let replayed =
+            Replayed { residuals: self.residuals, steps: self.steps, base: &self.known.and(&set.without(member)) };
+        let mut wordings = vec![anchor.clone()];
+        for other in tied.iter().filter(|other| other.key() != anchor.key()) {
+            match replayed.matching(other, anchor) {
+                Some(same) => wordings.push(same),
+                None => return Err(tied.iter().map(|one| one.hypothesis.clone()).collect()),
             }
         }
-        Found::Tied(tied.into_iter().map(|one| one.hypothesis).collect())
-    }
-
-    fn is_the_same_function(&self, one: &Candidate, other: &Candidate) -> bool {
-        self.residuals.project(self.steps, &self.known.with(one), &self.known.with(other), Noise::Own).is_blank()
+        wordings.sort_by_key(|same| (same.has_value(), same.hypothesis.traits.plainness));
+        Ok(wordings.swap_remove(0))
     }
 
     /// Each member of a set must beat whatever else could stand in its place.
-    fn has_tied_member(&self, set: &Candidates) -> bool {
-        (0..set.0.len()).any(|member| !self.unbeaten(set, member, &self.rank(&set.without(member), false)).is_empty())
-    }
-
-    fn unbeaten(&self, set: &Candidates, member: usize, rivals: &[Candidate]) -> Vec<Candidate> {
-        let claim = self.claim(set, member);
-        let rivals = rivals.iter().filter(|rival| rival.key() != set.0[member].key()).take(budget::FINALISTS);
-        rivals.filter(|rival| !claim.beats(rival)).cloned().collect()
+    fn without_ties(&self, mut set: Candidates) -> Option<Candidates> {
+        for member in 0..set.0.len() {
+            set.0[member] = self.against_rivals(&set, member, &self.rank(&set.without(member), false)).ok()?;
+        }
+        Some(set)
     }
 }

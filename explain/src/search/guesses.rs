@@ -64,7 +64,7 @@ impl Hints {
     }
 
     fn scales(&self, scale: &Scale) -> Vec<f64> {
-        let centre = scale.healthy.or(scale.usual.first().copied()).unwrap_or(1.0);
+        let centre = scale.centre();
         let mut values: Vec<f64> = FACTORS.into_iter().flat_map(|factor| [centre * factor, centre / factor]).collect();
         values.push(centre);
         if self.is_thorough {

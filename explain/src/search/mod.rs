@@ -10,6 +10,8 @@ mod guesses;
 mod jumps;
 mod non_finite;
 mod order;
+mod same_function;
+mod shortlist;
 #[cfg(test)]
 mod tests;
 
@@ -80,7 +82,11 @@ impl<'a> Diagnosis<'a> {
             return Self { residuals, found: prompt };
         }
         let decode = search(true);
-        let found = Findings { examined: [prompt.examined, decode.examined].concat(), ..decode };
+        let found = Findings {
+            examined: [prompt.examined, decode.examined].concat(),
+            not_reproduced: [prompt.not_reproduced, decode.not_reproduced].concat(),
+            ..decode
+        };
         Self { residuals, found }
     }
 

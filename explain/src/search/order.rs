@@ -22,6 +22,8 @@ pub struct Findings {
     pub resemblance: Option<Finding>,
     /// The steps that were replayed, in order.
     pub examined: Vec<usize>,
+    /// Those that were not, because the backend gets them wrong even for the reference.
+    pub not_reproduced: Vec<usize>,
 }
 
 /// Hypotheses that fit some steps equally well.
@@ -89,7 +91,9 @@ impl<'a> Search<'a> {
         self.progress.set_length(suspects.len() as u64);
         for &step in suspects {
             self.progress.set_message(self.residuals.step(step).to.to_string());
-            if self.residuals.can_replay(step) {
+            if !self.residuals.replays.backend.reproduces_reference(step) {
+                self.found.not_reproduced.push(step);
+            } else if self.residuals.can_replay(step) {
                 self.found.examined.push(step);
             }
             self.progress.inc(1);
@@ -148,7 +152,10 @@ impl<'a> Search<'a> {
         let kinds: BTreeSet<Vec<usize>> = steps.iter().map(|&step| self.found.peers(residuals, step)).collect();
         for mut group in kinds {
             group.retain(|step| steps.contains(step));
-            group.truncate(self.screening().group_size(residuals.step(group[0])));
+            let first = group[0];
+            group.truncate(
+                self.screening().group_size(residuals.step(first), || residuals.replays.hypotheses(&[first]).len()),
+            );
             if !group.is_empty() {
                 self.search(&group, false);
             }
@@ -159,7 +166,9 @@ impl<'a> Search<'a> {
         steps.sort_by(|&a, &b| level(b).total_cmp(&level(a)));
         let start = residuals.replays.spent();
         for step in steps {
-            if self.screening().allows_single_step(residuals.replays.spent() - start, residuals.step(step)) {
+            let hypotheses = || residuals.replays.hypotheses(&[self.found.peers(residuals, step)[0]]).len();
+            if self.screening().allows_single_step(residuals.replays.spent() - start, residuals.step(step), hypotheses)
+            {
                 self.search(&[step], false);
             }
         }

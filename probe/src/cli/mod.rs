@@ -53,6 +53,10 @@ pub struct Cli {
     #[arg(long, value_name = "DIR", help_heading = "Explain")]
     pub repro: Option<PathBuf>,
 
+    /// Let transformers run the checkpoint's own Python code
+    #[arg(long, help_heading = "Explain")]
+    pub trust_remote_code: bool,
+
     #[command(flatten, next_help_heading = "Explain")]
     pub compare: layerbisect_compare::Options,
 
@@ -102,7 +106,7 @@ pub struct ModelArgs {
 
     /// Megabytes of weights to keep widened to f32; the rest are widened each time they are used
     #[arg(long, value_name = "MB", default_value_t = 2048)]
-    weight_budget: u32,
+    pub weight_budget: u32,
 }
 
 impl ModelArgs {
@@ -110,16 +114,23 @@ impl ModelArgs {
     pub fn load(&self, like: Option<&Manifest>) -> Result<Model> {
         crate::device::check(self.device)?;
         crate::device::settle_vector_math();
-        let default_name = like.and_then(|manifest| manifest.model.as_deref());
         let default_downsample = like.and_then(|manifest| manifest.request.downsample.as_deref());
-        let default_weights = like.and_then(|manifest| manifest.weights.as_ref()).filter(|_| self.weights.is_empty());
         let options = LoadOptions {
             device: self.device,
             weight_budget: (self.weight_budget as usize) << 20,
             downsample: self.downsample.as_deref().or(default_downsample).map(str::to_owned),
-            weights: default_weights.map_or_else(|| self.weights.clone(), |list| std::env::split_paths(list).collect()),
+            weights: self.weights_like(like),
         };
-        Model::load(&Checkpoint::open(self.name.as_deref().or(default_name))?, &options)
+        Model::load(&self.checkpoint(like)?, &options)
+    }
+
+    pub fn checkpoint(&self, like: Option<&Manifest>) -> Result<Checkpoint> {
+        Checkpoint::open(self.name.as_deref().or(like.and_then(|manifest| manifest.model.as_deref())))
+    }
+
+    pub fn weights_like(&self, like: Option<&Manifest>) -> Vec<PathBuf> {
+        let recorded = like.and_then(|manifest| manifest.weights.as_ref()).filter(|_| self.weights.is_empty());
+        recorded.map_or_else(|| self.weights.clone(), |list| std::env::split_paths(list).collect())
     }
 }
 

@@ -4,40 +4,78 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use layerbisect_compare::{Explanation, Pair, Side, compare, emit};
+use layerbisect_compare::{Explanation, Pair, Report, Side, compare, emit};
 use layerbisect_explain::{Repro, needs_replays};
 
-use crate::backend::explain;
+use crate::backend::worker::Loading;
+use crate::backend::{native, worker};
+use crate::checkpoint::BUILT_IN;
 use crate::cli::Cli;
+use crate::models::Model;
 
 pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
     let pair = Pair::open(reference, ours, &cli.compare)?;
     let mut report = compare(&pair, &cli.compare)?;
+    report.explanation = Some(Explanation::default());
+    let repro = cli.repro.as_deref().map(|folder| Repro::new(folder, &pair)).transpose()?;
 
     let manifest = pair.dump(Side::Reference).manifest();
-    let named = manifest.and_then(|manifest| manifest.model.as_deref());
     let advice =
         format!("pass the checkpoint, as in `probe MODEL --explain {} {}`", reference.display(), ours.display());
+    let is_given = cli.model.name.is_some();
     ensure!(
-        cli.model.name.is_some() || named.is_some(),
+        is_given || manifest.is_some_and(|manifest| manifest.model.is_some()),
         "{} does not say which model made it; {advice}",
         reference.display()
     );
-    let model = cli.model.load(manifest);
-    let model = if cli.model.name.is_some() {
-        model?
-    } else {
-        model.with_context(|| format!("cannot load REF's model; {advice}"))?
+    let blamed = |error: anyhow::Error| {
+        if is_given { error } else { error.context(format!("cannot load REF's model; {advice}")) }
+    };
+    let checkpoint = cli.model.checkpoint(manifest).map_err(blamed)?;
+    let config = checkpoint.config().map_err(blamed)?;
+    let runs_its_own_code = cli.trust_remote_code && config.has("auto_map");
+    let is_ours = !runs_its_own_code && Model::has_family(&config.need::<String>("model_type").map_err(blamed)?);
+    let loading = Loading {
+        model: checkpoint.name,
+        weights: cli.model.weights_like(manifest),
+        device: crate::device::name(cli.model.device),
+        weight_budget: cli.model.weight_budget,
+        trust_remote_code: cli.trust_remote_code,
     };
 
-    let findings = model.engine_weights.iter().flat_map(|weights| &weights.findings);
-    report.notices.extend(findings.map(|finding| format!("In the engine's weights, {finding}.")));
-    let repro = cli.repro.as_deref().map(|folder| Repro::new(folder, &pair)).transpose()?;
-    if needs_replays(&report) {
-        explain(&model, &pair, &mut report, repro.as_ref())?;
-    } else {
-        report.explanation = Some(Explanation::default());
-        report.notices.extend(repro.map(|_| Repro::NOTHING_WRITTEN.to_owned()));
+    match is_ours.then(|| cli.model.load(manifest)) {
+        Some(Ok(model)) => {
+            let findings = model.engine_weights.iter().flat_map(|weights| &weights.findings);
+            report.notices.extend(findings.map(|finding| format!("In the engine's weights, {finding}.")));
+            if has_work(&mut report, repro.as_ref()) {
+                native::explain(&model, &pair, &mut report, repro.as_ref())?;
+            }
+        }
+        // transformers may know a setting of this family that we don't. If it fails too, our own reason is the clearer.
+        Some(Err(refusal)) => {
+            let is_explained = loading.model != BUILT_IN
+                && needs_replays(&report)
+                && worker::explain(&loading, &pair, &mut report, repro.as_ref()).is_ok();
+            if !is_explained {
+                return Err(blamed(refusal));
+            }
+        }
+        None if has_work(&mut report, repro.as_ref()) => {
+            if let Err(error) = worker::explain(&loading, &pair, &mut report, repro.as_ref()) {
+                report.notices.push("No step was replayed, so this is compare's result alone.".into());
+                emit(&report, &cli.compare)?;
+                return Err(error).context("--explain");
+            }
+        }
+        None => {}
     }
     emit(&report, &cli.compare)
+}
+
+/// Says so where `--repro` will have nothing to write.
+fn has_work(report: &mut Report, repro: Option<&Repro>) -> bool {
+    if !needs_replays(report) && repro.is_some() {
+        report.notices.push(Repro::NOTHING_WRITTEN.to_owned());
+    }
+    needs_replays(report)
 }

@@ -78,6 +78,10 @@ struct Source<'a> {
 }
 
 impl Model {
+    pub fn has_family(architecture: &str) -> bool {
+        FAMILIES.iter().any(|(name, _)| *name == architecture)
+    }
+
     pub fn load(checkpoint: &Checkpoint, options: &LoadOptions) -> Result<Self> {
         let config = checkpoint.config()?;
         let architecture: String = config.need("model_type")?;

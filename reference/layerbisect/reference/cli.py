@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -19,9 +20,13 @@ if TYPE_CHECKING:
     from .request import Request
     from .session import Session
 
+_WORKER = "--replay-worker"  # how `probe --explain` starts us; it is no part of the interface
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if list(arguments) == [_WORKER]:
+        return _serve_probe()
     try:
         try:
             options = parse(arguments)
@@ -59,6 +64,22 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
     for name, case in cases.items():
         notice(f"case {name}")
         _answer(session, read_request(case, checkpoint))
+
+
+def _serve_probe() -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches `probe` too, and we have nothing to clean up
+    socket, file = os.dup(0), os.dup(1)
+    # A model's own code may print, or ask a question.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from .replay.channel import Channel
+
+    channel = Channel(socket, file)
+    with _collector_paused():
+        from .replay.worker import serve
+    serve(channel)
+    return 2
 
 
 def _open_session(checkpoint: "Checkpoint", options: Options) -> "Session":

@@ -16,49 +16,74 @@ from .prompt import Prompt
 from .record import Record
 
 _EXACT = ("ids", "pixels", "positions", "argmax")
+_ENOUGH_ROWS = 8  # for a floor of their own
 
 
 class _Errors:
     """A sink that keeps only each row's relative distance from the f32 run, which is already on disk."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, prompt_rows: int) -> None:
         self.record = record
         self.by_tap: dict[str, list[np.ndarray]] = defaultdict(list)
+        self.of_rerouted: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._is_rerouted = np.zeros(prompt_rows, bool)  # whether a prompt row has taken other experts so far
 
     def take(self, tap: str, values: Tensor) -> None:
-        if (
-            not is_tap(tap)
-            or site(tap) in _EXACT
-            or tap.endswith(".experts")
-            or tap not in self.record
-            or len(values) == 0
-        ):
+        if not is_tap(tap) or site(tap) in _EXACT or tap not in self.record or len(values) == 0:
+            return
+        is_of_prompt = tap.startswith(("layer.", "final_norm", "logits"))
+        if tap.endswith(".experts"):
+            if is_of_prompt:
+                wanted = np.sort(self.record.rows(tap, 0, len(values)))
+                self._is_rerouted |= (values.sort().values.cpu().numpy() != wanted).any(axis=1)
             return
         exact = torch.from_numpy(self.record.rows(tap, sum(map(len, self.by_tap[tap])), len(values)))
-        distance = (values.float().cpu() - exact).norm(dim=-1)
-        self.by_tap[tap].append((distance / exact.norm(dim=-1).clamp(min=1e-30)).numpy())
+        errors = ((values.float().cpu() - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).numpy()
+        if is_of_prompt:
+            first = sum(map(len, self.by_tap[tap]))
+            self.of_rerouted[tap].append(errors[self._is_rerouted[first : first + len(errors)] & np.isfinite(errors)])
+        self.by_tap[tap].append(errors)
+
+    def joined(self) -> dict[str, np.ndarray]:
+        return {tap: np.concatenate(parts) for tap, parts in self.by_tap.items()}
 
 
 def measure_floors(model: Model, prompt: Prompt, exact: list[Rows], record: Record, precision: str) -> dict[str, Any]:
-    """The floor of each tap in `record`. The run takes the tokens and the experts of the f32 run, `exact`."""
-    errors = _Errors(record)
+    """The floor of each tap in `record`, by the manifest's suffix to the precision.
+
+    The run takes the tokens and the experts of the f32 run, `exact`. A mixture of experts then runs again and chooses
+    its own experts, which gives the floor of the rows that rounding sends to other ones.
+    """
+    errors, rounded = _run(model, prompt, exact, record, precision, forced=exact[0].routes)
+    by_tap = errors.joined()
+    floors = {tap: _row_floor(tap, rows, prompt) for tap, rows in by_tap.items() if np.isfinite(rows).all()}
+    if len(floors) < len(by_tap) or not all(rows.final_norm.isfinite().all() for rows in rounded):
+        first = next((tap for tap in by_tap if tap not in floors), "final_norm")
+        notice(f"at {precision} the model overflows by {first}, so later taps get no {precision} floor")
+        return {"": floors}
+    measured = {"": floors}
+    if exact[0].routes:
+        errors, rounded = _run(model, prompt, exact, record, precision, forced=[])
+        rerouted = {tap: np.concatenate(parts) for tap, parts in errors.of_rerouted.items()}
+        measured["+rerouted"] = {tap: _spread(rows) for tap, rows in rerouted.items() if len(rows) >= _ENOUGH_ROWS}
+    for tap, high, low in zip(("argmax", "decode.argmax"), exact, rounded, strict=False):
+        if tap in record:
+            floors[tap] = _argmax_floor(model, high, low.argmax)
+    return measured
+
+
+def _run(
+    model: Model, prompt: Prompt, exact: list[Rows], record: Record, precision: str, forced: list[Tensor]
+) -> tuple[_Errors, list[Rows]]:
+    errors = _Errors(record, len(prompt.ids))
     with model.at(precision), ExitStack() as stack:
-        forward = Forward(model, prompt, errors.take, stack, forced=exact[0].routes)
+        forward = Forward(model, prompt, errors.take, stack, forced)
         rounded = [forward.prefill(f"{precision} floor")]
         for steps in exact[1:]:
             # Not every model can add several rows to its cache at once, and routes are forced call by call.
             calls = [steps.ids] if model.family.known else steps.ids.split(1)
             rounded.append(joined([forward.decode(ids.tolist()) for ids in calls]))
-    by_tap = {tap: np.concatenate(parts) for tap, parts in errors.by_tap.items()}
-    floors = {tap: _row_floor(tap, rows, prompt) for tap, rows in by_tap.items() if np.isfinite(rows).all()}
-    if len(floors) < len(by_tap) or not all(rows.final_norm.isfinite().all() for rows in rounded):
-        first = next((tap for tap in by_tap if tap not in floors), "final_norm")
-        notice(f"at {precision} the model overflows by {first}, so later taps get no {precision} floor")
-        return floors
-    for tap, high, low in zip(("argmax", "decode.argmax"), exact, rounded, strict=False):
-        if tap in record:
-            floors[tap] = _argmax_floor(model, high, low.argmax)
-    return floors
+    return errors, rounded
 
 
 def _row_floor(tap: str, errors: np.ndarray, prompt: Prompt) -> dict[str, Any]:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .calls import Calls
 from .errors import InputError
-from .model import Model
-from .prompt import Prompt
 from .routes import Place, Route, Routes
 from .sites import Site, Visit
 
@@ -18,18 +17,14 @@ Sink = Callable[[str, Tensor], None]
 
 
 class Hooks:
-    """Taps every forward of `model` until `stack` closes: first the prompt's, then those of decode steps.
+    """Taps every one of `calls` until `stack` closes: first the prompt's, then those of decode steps.
 
     The experts of each call of a router are kept in `routes`. Given an earlier run's as `forced`, routers choose those.
     """
 
-    def __init__(
-        self, model: Model, prompt: Prompt, sink: Sink, stack: ExitStack, forced: Sequence[Tensor] | None = None
-    ) -> None:
-        self.prompt, self.sink, self.stack = prompt, sink, stack
-        self.decoding = False
-        self.earlier_rows = 0  # that the forward is fed again, because the model has no cache
-        self.positions: Tensor | None = None  # what the latest forward gave its text model, if anything
+    def __init__(self, calls: Calls, sink: Sink, stack: ExitStack, forced: Sequence[Tensor] | None = None) -> None:
+        model = calls.model
+        self.calls, self.prompt, self.sink = calls, calls.prompt, sink
         self.final_norm = torch.empty(0)  # of the latest forward
         self.routes: list[Tensor] = []
         self._width = model.width
@@ -38,7 +33,7 @@ class Hooks:
             cycle([number for number, each in enumerate(model.passes) if each is layer]) for layer in model.layers
         ]
 
-        stack.enter_context(model.decoder.register_forward_pre_hook(self._enter_decoder, with_kwargs=True))
+        stack.enter_context(model.decoder.register_forward_pre_hook(self._deepstack, with_kwargs=True))
         for tap, site in model.sites.items():
             stack.enter_context(site.hook(self._text(tap, site) if site.is_text else self._patches(tap, site)))
         experts = iter(forced or ())
@@ -46,12 +41,12 @@ class Hooks:
         stack.enter_context(routes)
 
     def emit(self, tap: str, rows: Tensor) -> None:
-        self.sink(f"decode.{tap}" if self.decoding else tap, rows)
+        self.sink(f"decode.{tap}" if self.calls.decoding else tap, rows)
 
     def _text(self, tap: str, site: Site) -> Visit:
         def take(tensor: Tensor) -> None:
-            rows = site.rows(tensor)[self.earlier_rows :]
-            if tap == "embed" and not self.decoding:
+            rows = site.rows(tensor)[self.calls.earlier_rows :]
+            if tap == "embed" and not self.calls.decoding:
                 self._pooled(rows)
             if tap == "final_norm":
                 self.final_norm = rows
@@ -64,7 +59,7 @@ class Hooks:
         counts = iter(self.prompt.patch_counts)
 
         def take(crops: Tensor) -> None:
-            if self.decoding:
+            if self.calls.decoding:
                 return
             if self.prompt.patch_counts:
                 crops = torch.cat([crop[: next(counts)] for crop in crops])
@@ -72,22 +67,9 @@ class Hooks:
 
         return take
 
-    def _enter_decoder(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if self.prompt.pooled is not None and not self.decoding:
-            kwargs = kwargs | self._given_image_rows(kwargs["inputs_embeds"], self.prompt.pooled)
-        self.positions = kwargs.get("position_ids")
+    def _deepstack(self, _: Any, __: Any, kwargs: dict[str, Any]) -> None:
         for index, rows in enumerate(kwargs.get("deepstack_visual_embeds") or []):
             self.sink(f"deepstack.{index}", rows)
-        return args, kwargs
-
-    def _given_image_rows(self, embeddings: Tensor, pooled: Tensor) -> dict[str, Any]:
-        """The arguments that the model would have given its text model, had its tower made these rows."""
-        is_image = self.prompt.is_image[None].to(embeddings.device)
-        given: dict[str, Any] = {"inputs_embeds": embeddings.masked_scatter(is_image[..., None], pooled.to(embeddings))}
-        if self.prompt.deepstack:
-            given["visual_pos_masks"] = is_image
-            given["deepstack_visual_embeds"] = [rows.to(embeddings) for rows in self.prompt.deepstack]
-        return given
 
     def _pooled(self, embed: Tensor) -> None:
         if len(embed) != len(self.prompt.ids):
@@ -102,4 +84,4 @@ class Hooks:
             layer = next(self._numbers[place.layer])
             for part, rows in (("router", route.logits), ("experts", route.experts), ("margin", route.margin)):
                 if rows is not None:
-                    self.emit(f"layer.{layer}.{part}", rows[self.earlier_rows :])
+                    self.emit(f"layer.{layer}.{part}", rows[self.calls.earlier_rows :])

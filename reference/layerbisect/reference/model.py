@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,17 @@ class Model:
     def has_engines_text(self) -> bool:
         """Whether --weights gave matrices of the text model, which the engine has then quantised already."""
         return any(weight.ndim > 1 and weight in self.input_blocks for weight in self.text_weights())
+
+    @cached_property
+    def has_position_planes(self) -> bool:
+        return any(hasattr(part, "mrope_section") or hasattr(part, "get_rope_index") for part in self.module.modules())
+
+    @cached_property
+    def position_keepers(self) -> list[Any]:
+        """The modules that remember where a prompt's positions ended."""
+        return [
+            part for part in self.module.modules() if hasattr(part, "rope_deltas") or hasattr(part, "get_rope_index")
+        ]
 
     def text_weights(self) -> set[Tensor]:
         return {*self.decoder.parameters(), *self.head.parameters()}

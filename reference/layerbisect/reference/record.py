@@ -34,9 +34,9 @@ class Record(Writer):
         return tap in self._shapes
 
     def rows(self, tap: str, start: int, count: int) -> np.ndarray:
-        """Some rows of a float tap that was written."""
-        width = self._shapes[tap][1]
-        values = np.fromfile(self._folder.path / f"{tap}.f32", "<f4", count * width, offset=4 * start * width)
+        """Some rows of a tap that was written."""
+        width, (suffix, kind) = self._shapes[tap][1], ("i32", "<i4") if tap.endswith(".experts") else ("f32", "<f4")
+        values = np.fromfile(self._folder.path / f"{tap}.{suffix}", kind, count * width, offset=4 * start * width)
         return values.reshape(count, width)
 
     def keep_pictures(self, pictures: list[Picture]) -> list[str]:

@@ -68,15 +68,8 @@ class ProductsInF32(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (function not in PRODUCTS and function is not functional.layer_norm) or "out" in kwargs:
-            return function(*args, **kwargs)
-        floats = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()]
-        half = next((each for each in floats if each.dtype in HALF_TYPES.values()), None)
-        is_mixed = any(each.dtype == torch.float32 for each in floats)
-        if half is None or not (is_mixed or (half.is_cpu and function in PRODUCTS)):
-            return function(*args, **kwargs)
-        widened = function(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
-        return widened.to(half.dtype)
+        half = half_type(function, args, kwargs)
+        return function(*args, **kwargs) if half is None else in_f32(function, args, kwargs).to(half)
 
 
 class GroupedInputsInQ8(TorchFunctionMode):
@@ -88,6 +81,21 @@ class GroupedInputsInQ8(TorchFunctionMode):
         if function in _GROUPED_PRODUCTS and args[0].dtype == torch.float32 and args[0].shape[-1] % BLOCK == 0:
             args = (q8(args[0]), *args[1:])
         return function(*args, **(kwargs or {}))
+
+
+def half_type(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+    """The type that this call's result is rounded to, if it is one that must be computed in f32."""
+    if (function not in PRODUCTS and function is not functional.layer_norm) or "out" in kwargs:
+        return None
+    floats = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point()]
+    half = next((each for each in floats if each.dtype in HALF_TYPES.values()), None)
+    is_mixed = any(each.dtype == torch.float32 for each in floats)
+    return half.dtype if half is not None and (is_mixed or function in PRODUCTS) else None
+
+
+def in_f32(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
+    result: Tensor = function(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+    return result
 
 
 def _widen(value: Any) -> Any:

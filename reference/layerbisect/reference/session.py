@@ -155,7 +155,7 @@ class Session:
             floors = {
                 low: measure_floors(self.model, prompt, calls, record, low) for low in dict.fromkeys(runs.values())
             }
-        return {low: floors[run] for low, run in runs.items()}
+        return {low + suffix: taps for low, run in runs.items() for suffix, taps in floors[run].items()}
 
     def _describe(self, request: Request, prompt: Prompt, record: Record) -> dict[str, Any]:
         libraries = {name: version(name) for name in ("torch", "transformers", "torchvision", "pillow")}

@@ -19,10 +19,25 @@ pub(super) fn notices(report: &Report, context: &Context) -> Vec<String> {
         let levels = words::count(levels.round().max(1.0) as usize, "grey level");
         format!("Pixels differ by at most {levels}: that is decoder or resize rounding, not a bug.")
     }));
+    notices.extend(reroute_notice(report));
     let non_finite = report.taps.iter().find(|tap| tap.first_non_finite().is_some());
     notices.extend(non_finite.filter(|tap| Some(tap.tap) != report.tap).and_then(|tap| tap.detail.clone()));
     notices.extend(print_out_notices(report, pair));
     notices
+}
+
+/// Of the taps before the first wrong one: after it, rows take other experts because they are wrong.
+fn reroute_notice(report: &Report) -> Option<String> {
+    let sound = report.taps.iter().take_while(|tap| Some(tap.tap) != report.tap);
+    let rerouted: Vec<_> = sound.filter(|tap| !tap.rerouted.is_empty()).collect();
+    let most = rerouted.iter().max_by_key(|tap| tap.rerouted.len())?;
+    Some(format!(
+        "From {} on, rounding may have flipped a near-tie between experts in up to {} of {}. Those are judged apart \
+         from the others.",
+        rerouted[0].tap,
+        most.rerouted.len(),
+        words::count(most.rows, words::row_word(most.tap))
+    ))
 }
 
 /// Two names may be one checkpoint, so they are only worth a word where the values differ too.

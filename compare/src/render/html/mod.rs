@@ -62,6 +62,7 @@ fn article(report: &Report, reports: usize) -> Markup {
         article {
             (summary::opening(report))
             (panels::taps(report))
+            (panels::experts(report))
             (panels::rows(report))
             (panels::pictures(report))
             (summary::closing(report))

@@ -43,6 +43,32 @@ fn tap_table(taps: &[&TapReport]) -> Markup {
     }
 }
 
+/// A bar for each expert, as high as the median error of its rows.
+pub(super) fn experts(report: &Report) -> Markup {
+    html! {
+        @if let Some(experts) = &report.experts {
+            @let largest = experts.groups.iter().map(|group| group.median).fold(f64::MIN_POSITIVE, f64::max);
+            section {
+                h2 { "Error by expert" }
+                p.caption {
+                    (experts.sentence()) " Each bar is the median error of one expert's rows, up to "
+                    (words::relative_error(largest)) "."
+                }
+                ol.experts {
+                    @for group in &experts.groups {
+                        @let median = words::relative_error(group.median);
+                        li.wrong[experts.wrong.contains(&group.expert)]
+                            title={ (group.wrong_rows) " of " (count(group.rows, "row")) " wrong, median " (median) } {
+                            i style={ "height: " (format!("{:.0}", 80.0 * group.median / largest)) "px" } {}
+                            (group.expert)
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
 /// The tracks share one axis of rows. The script removes those that it has nothing for.
 pub(super) fn rows(report: &Report) -> Markup {
     let has_floor = report.argmax.as_ref().is_some_and(|argmax| argmax.floor.is_some());

@@ -5,7 +5,7 @@ use maud::{Markup, html};
 
 use crate::render::{gate, printable, sentences};
 use crate::words::{self, some_of, tap_list};
-use crate::{Cause, Report, Status};
+use crate::{Cause, Report, SourceLine, Status};
 
 /// A longer prompt is cut. Its tokens still show on hover.
 const PROMPT_CHARS: usize = 4000;
@@ -17,7 +17,7 @@ pub(super) fn opening(report: &Report) -> Markup {
         header class={ "verdict " (report.verdict.status()) } data-exit=(report.exit_code()) {
             (subject(report))
             h1 { strong { (word) } (rest) }
-            @for one in explanation.all_causes() { (cause(one)) }
+            @for (one, details) in report.causes() { (cause(one, details.source.as_ref())) }
             (ruling(report))
             dl {
                 @if let Some(step) = &explanation.step { (advice("Step", &step.summary)) }
@@ -51,11 +51,22 @@ fn subject(report: &Report) -> Markup {
     }
 }
 
-fn cause(cause: &Cause) -> Markup {
+fn cause(cause: &Cause, source: Option<&SourceLine>) -> Markup {
     html! {
         dl.cause {
             dt { "Cause" }
             dd { b { (printable(&sentences::cause(cause))) } }
+            @if let Some(source) = source {
+                dt { "Source" }
+                dd {
+                    (printable(&source.file)) ":" (source.line)
+                    pre.source {
+                        @for (line, text) in &source.around {
+                            span.blamed[*line == source.line] data-line=(line) { (printable(text)) }
+                        }
+                    }
+                }
+            }
             (advice("Evidence", &cause.evidence))
             (advice("Fix", &cause.fix))
         }

@@ -12,6 +12,7 @@ from .kinds.user import user_edit
 from .offers import Offers
 from .patches import Patches
 from .trace import Trace
+from .trials import without_failing_values
 
 __all__ = ["Choice", "Edit", "Fault", "Offset", "Rows", "Scale", "Source", "applied", "derive", "user_edit"]
 
@@ -19,12 +20,24 @@ __all__ = ["Choice", "Edit", "Fault", "Offset", "Rows", "Scale", "Source", "appl
 def derive(model: Model, run: Callable[[], None], is_inside: Callable[[], bool]) -> list[tuple[Edit, frozenset[int]]]:
     """Each edit that can act in a step, with the step's layers in which it can.
 
-    `run` makes one healthy replay, and is called twice. `is_inside` says whether it is now between the step's taps.
+    `run` replays the step, and `is_inside` says whether it is now between the step's taps. The first and last replays
+    are healthy. Those between try out a few edits, and may end in an exception.
     """
+
+    def runs(fault: Fault) -> bool:
+        try:
+            with applied(model, [fault]):
+                run()
+        except Exception:  # whatever the model's code raises
+            return False
+        return True
+
     offers = Offers(Trace(model, run, is_inside))
     for offer in OFFERS:
         offer(offers)
-    return list(offers.found.values())
+    tried = [(without_failing_values(edit, layers, runs), layers) for edit, layers in offers.found.values()]
+    run()
+    return [(edit, layers) for edit, layers in tried if edit]
 
 
 @contextmanager

@@ -78,6 +78,11 @@ class Places:
             groups[f"{prefix}{parent}.all-{kind}"] = f"each `{kind}` of {holder}"
         return groups
 
+    def layer_of(self, module: Any) -> Any:
+        """The layer that a module is in, or None."""
+        place = self.of[module]
+        return None if place.stack is None or place.layer is None else self.stacks[place.stack][place.layer]
+
     def in_layer(self, name: str, layer: int | None) -> list[Any]:
         return [module for module in self.named.get(name, []) if self.of[module].layer == layer]
 

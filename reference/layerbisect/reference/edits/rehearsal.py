@@ -23,7 +23,8 @@ Patch = Callable[[Patches], None]
 Arguments = dict[str, Any]
 
 # The arguments of a layer that say where its rows are and what they see. Others may depend on earlier layers.
-_SIDE_INPUTS = re.compile(r"mask|position_(ids|embeddings)|rotary|rope|freq|^cos$|^sin$|seqlen|alibi")
+ROPE_INPUTS = re.compile(r"position_embeddings|rotary|rope|freq|^cos$|^sin$")
+_SIDE_INPUTS = re.compile(rf"mask|position_ids|seqlen|alibi|{ROPE_INPUTS.pattern}")
 _MAX_RESULTS = 4
 
 

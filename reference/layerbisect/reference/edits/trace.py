@@ -1,6 +1,7 @@
 """Watches one healthy replay: which modules and lines run within the step, and on what."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +20,7 @@ from .edit import Source, Stack
 from .patches import Change, Patches, named_arguments
 from .places import is_rotary, places_of
 from .rebuild import same
-from .rehearsal import Arguments, Patch, Stage, stages_of
+from .rehearsal import ROPE_INPUTS, Arguments, Patch, Stage, stages_of
 from .settings import Read, record_reads
 
 _SAMPLES = 32
@@ -66,7 +67,7 @@ class Trace:
             patches.part(AttentionCalls).watch(self._watch_attention)
             record_reads(patches, self._note_read)
             run()
-        # The attributes that each module's code reads, and where. A module without an entry runs code that we don't see.
+        # The attributes that each module's code reads, and where. torch's own modules have no entry.
         self.attributes: dict[Any, dict[str, Source]] = {}
         self.call_sites: dict[Any, Source] = {}  # where each module is first named
         for (module, function), values in self.values.items():
@@ -76,6 +77,11 @@ class Trace:
                     attributes.setdefault(node.attr, function.source(node))
                     if isinstance(value, nn.Module):
                         self.call_sites.setdefault(value, function.source(node))
+        self.layers_with_rope = {
+            self.places.layer_of(module)
+            for (module, function), values in self.values.items()
+            if any(_is_about_rope(function.nodes[label]) for label in values)
+        }
         self._with_own_forward = {module for module, function in self.values if function.code.co_name == "forward"}
         self.modules = list(dict.fromkeys([*self.calls, *self.attributes]))  # all that run, wholly or in part
 
@@ -101,7 +107,7 @@ class Trace:
                     reached[key] = None
                     continue
                 if (layers := reached.setdefault(key, set())) is not None:
-                    layers |= {stage.layers[index] for index in healthy if not same(healthy[index], edited.get(index))}
+                    layers |= {stage.layers[i] for i in healthy if self._differ(stage.layers[i], healthy[i], edited[i])}
             done.add(stack)
             return forward(*args, **kwargs)
 
@@ -111,6 +117,11 @@ class Trace:
                 scratch.wrap(stage.holder, partial(hold, stack, stage))
             self.run()
         return reached
+
+    def _differ(self, layer: Any, healthy: Arguments, edited: Arguments) -> bool:
+        ignores_rope = layer in self.calls and layer not in self.layers_with_rope
+        names = [name for name in healthy if not (ignores_rope and ROPE_INPUTS.search(name))]
+        return not all(same(healthy[name], edited.get(name)) for name in names)
 
     def _rehearse(self, stack: Stack, stage: Stage, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if stack not in self.side_inputs and not self._is_rehearsing:
@@ -167,13 +178,19 @@ def could_replace(new: Any, old: Any) -> bool:
     return is_float(new) and is_float(old) and new.shape == old.shape and new.fingerprint != old.fingerprint
 
 
+def _is_about_rope(node: ast.AST) -> bool:
+    if isinstance(node, ast.BinOp):
+        return any(isinstance(side, ast.Name) and side.id == "cos" for side in (node.left, node.right))
+    return isinstance(node, ast.Call) and re.search("rota|rope", ast.unparse(node.func)) is not None
+
+
 def _describe(value: Any) -> Any:
     if isinstance(value, nn.Parameter):
         return Seen(tuple(value.shape), value.is_floating_point(), (id(value),))
     if isinstance(value, Tensor):
         if value.ndim == 0:
             return value.item()
-        flat = value.detach().flatten()
+        flat = value.detach().contiguous().flatten()
         samples = flat[:: len(flat) // _SAMPLES | 1].tolist()
         total = flat.sum(dtype=torch.float32).item() if value.is_floating_point() else 0
         return Seen(tuple(value.shape), value.is_floating_point(), (total, *samples))

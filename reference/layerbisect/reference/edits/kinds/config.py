@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,11 +34,11 @@ _VALUE = Wording("config-value", Plainness.CONFIG + 2, "uses {value} for `{path}
 
 # Keys that say nothing about what a forward computes, or that only count its parts.
 _IDLE = re.compile(
-    r"token_(id|index)|dropout|pdrop|initializer|^init_|use_cache|^output_|return_dict|tie_word|^is_\w*decoder|aux_loss|jitter|"
+    r"token_(id|index)|dropout|pdrop|initializer|^init_|use_cache|^output_|return_dict|tie_word|^is_\w*decoder|aux_loss|jitter|pretraining_tp|_in_fp32|"
     r"^(num_hidden_layers|n_layer|depth|vocab_size|architectures|dtype|model_type|transformers_version)$|2id$|2label$"
 )
 _OF_ROWS = re.compile(r"window$|window_size|attention_chunk")
-_COUNTS = re.compile(r"^(num|n)_|top_?k|_groups?$|_heads$|_interval$")
+_COUNTS = re.compile(r"^(num|n)_|top_?k|_groups?$|_heads$|_interval$|_iters$")
 _SIZES = re.compile(r"_size$|_dim$|_rank$|_channels$")
 
 
@@ -139,7 +140,7 @@ def _candidates(offers: Offers, setting: Setting) -> Iterator[_Candidate]:
         yield _Candidate(_VALUE, Rows(), {"": 1})
     elif words := _other_words(offers, setting):
         yield _Candidate(_VALUE, Choice(()), {word: _parse(setting, Fault("", word)) for word in words})
-    elif isinstance(value, int | float) or (value is None and setting.within):
+    elif (isinstance(value, int | float) and math.isfinite(value)) or (value is None and setting.within):
         scale = scale_around(value) if value is not None else replace(scale_around(1.0), healthy=None, usual=(1.0,))
         if name == "partial_rotary_factor":
             scale = Scale(value, tuple(part for part in (0.25, 0.5, 0.75, 1.0) if part != value), (0.05, 1.0))
@@ -147,6 +148,7 @@ def _candidates(offers: Offers, setting: Setting) -> Iterator[_Candidate]:
 
 
 def _other_words(offers: Offers, setting: Setting) -> list[str]:
+    """The values of a key whose mistakes are a short list rather than a range."""
     value, name = setting.value, setting.name
     if isinstance(value, str):
         if "act" in name:
@@ -155,24 +157,19 @@ def _other_words(offers: Offers, setting: Setting) -> list[str]:
         return sorted({word for file in files for word in compared_words(file, name)} - {value})
     if type(value) is int and (_COUNTS.search(name) or _SIZES.search(name)):
         return [str(value // 2), str(value * 2)] if value > 16 else list(other_counts(value).names)
-    if (
-        not isinstance(value, list | tuple)
-        or not value
-        or not all(isinstance(item, int | float | str) for item in value)
-    ):
+    if not isinstance(value, list | tuple) or not value or not all(type(item) in (int, float, str) for item in value):
         return []
-    if _is_by_layer(setting) or isinstance(value[0], float):  # one word for all of the list
-        return sorted(set(map(str, value))) if len(set(value)) in (2, 3) else ["1"] * isinstance(value[0], float)
+    # One word stands for a whole list.
+    if len(value) == getattr(setting.config, "num_hidden_layers", None) and not re.search("section|index", name):
+        return sorted(set(map(str, value))) if 1 < len(set(value)) <= 4 else []
+    if name.endswith("_factor"):  # a rope's, one for each frequency
+        return ["1"]
     if not all(type(item) is int for item in value):
         return []
     others = [[item + 1 for item in value], [item - 1 for item in value]] if "index" in name or "layer" in name else []
     if "section" in name and len(value) <= 3:
         others = list(map(list, itertools.permutations(value)))
     return list(dict.fromkeys(",".join(map(str, other)) for other in others if other != list(value)))
-
-
-def _is_by_layer(setting: Setting) -> bool:
-    return "layer" in setting.name and len(setting.value) == getattr(setting.config, "num_hidden_layers", None)
 
 
 def _could_be_null(setting: Setting) -> bool:
@@ -277,10 +274,10 @@ class ConfigEdits:
         patches, places = self._patches, self._patches.places
         shared = []
         for change in changes:
-            place = places.of[change.owner] if _is_of_module(change) else None
-            if place is None or place.stack is None or place.layer is None:
+            owner = places.layer_of(change.owner) if _is_of_module(change) else None
+            if owner is None:
                 shared.append(change)
-            elif places.stacks[place.stack][place.layer] in layers:
+            elif owner in layers:
                 patches.make([change])
         patch = partial(_make_all, shared)
         patches.part(SideInputs).edit(layers, patch)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..offers import Offers, Wording
 from ..patches import Patches, named_arguments, with_arguments
 from ..places import Places, is_rotary
 from ..rebuild import same
-from ..rehearsal import SideInputs
+from ..rehearsal import ROPE_INPUTS, Arguments, SideInputs
 
 _FIX = "Give {site} the positions that the model uses. They may be right in the dump, and wrong where they are used."
 
@@ -70,30 +70,29 @@ def offer(offers: Offers) -> None:
             continue
         side_inputs = trace.side_inputs.get(place.stack, {})
         for name in side_inputs.get(place.layer, {}):
-            firsts: list[int] = []  # the first layer to get each different value
-            for index, given in side_inputs.items():
-                if name in given and not any(same(given[name], side_inputs[first][name]) for first in firsts):
-                    firsts.append(index)
-            if len(firsts) > 1:
-                offers.add(_BORROWED, module, f":{name}", Choice(tuple(map(str, firsts))), name=name)
-        if place.stack == "text" and _rotaries(offers.trace.model) and _has_attention(offers, place.layer):
+            lenders = _first_of_each(side_inputs, name)
+            if len(lenders) > 1 and (module in trace.layers_with_rope or not ROPE_INPUTS.search(name)):
+                offers.add(_BORROWED, module, f":{name}", Choice(tuple(map(str, lenders))), name=name)
+        if place.stack == "text" and _rotaries(offers.trace.model) and module in trace.layers_with_rope:
             has_planes = any(hasattr(rotary, "mrope_section") for rotary in _rotaries(trace.model))
             # A rope sees only distances, so a shift of all rows changes nothing.
             rules = [rule for rule in _RULES if rule is not _SHIFTED and (has_planes or not rule.needs_planes)]
             _offer_rules(offers, module, rules, site="the layer's rope")
 
 
+def _first_of_each(side_inputs: dict[int, Arguments], name: str) -> list[int]:
+    """The first layer to get each different value of an argument."""
+    firsts: list[int] = []
+    for index, given in side_inputs.items():
+        if name in given and not any(same(given[name], side_inputs[first][name]) for first in firsts):
+            firsts.append(index)
+    return firsts
+
+
 def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{site}") -> None:
     for rule in rules:
-        kind, rank, what, fix = vars(rule.wording).values()
-        offers.add(
-            Wording(kind, rank, what.replace("{site}", site), fix.replace("{site}", site)), module, "", rule.parameter
-        )
-
-
-def _has_attention(offers: Offers, layer: int) -> bool:
-    modules = (module for module in offers.trace.calls if offers.places.of[module].layer == layer)
-    return any(module in offers.trace.attention or type(module).__name__.endswith("Attention") for module in modules)
+        what, fix = (text.replace("{site}", site) for text in (rule.wording.what, rule.wording.fix))
+        offers.add(replace(rule.wording, what=what, fix=fix), module, "", rule.parameter)
 
 
 def _is_position_table(places: Places, module: Any) -> bool:

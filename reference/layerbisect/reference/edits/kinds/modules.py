@@ -91,7 +91,7 @@ def _offer_norm(offers: Offers, module: Any, shape: tuple[int, ...]) -> None:
         parent = offers.places.parent[module]
         head, width = getattr(parent, "head_dim", None), shape[-1]
         if len(shape) == 4 and width == head:
-            offers.add(_NORM_WIDTH, module, "", Choice(("all",)), width=f"each head's {width}")
+            offers.add(_NORM_WIDTH, module, "", Choice(("all",)), with_like=False, width=f"each head's {width}")
         elif isinstance(head, int) and head < width and width % head == 0:
             offers.add(_NORM_WIDTH, module, "", Choice((str(head),)), width=f"all {width}")
 

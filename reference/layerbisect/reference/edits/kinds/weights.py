@@ -47,7 +47,7 @@ def _is_bare(module: Any, name: str, weight: Tensor) -> bool:
 
 def _is_matrix(module: Any, name: str, weight: Tensor) -> bool:
     is_table = isinstance(module, nn.Embedding | nn.modules.conv._ConvNd) or weight.shape[-2:].numel() > _LARGE
-    return weight.ndim >= 2 and not is_table and not _is_bias(module, name, weight)
+    return weight.ndim >= 2 and min(weight.shape[-2:]) > 1 and not is_table and not _is_bias(module, name, weight)
 
 
 def _is_kernel(module: Any, name: str, weight: Tensor) -> bool:
@@ -164,11 +164,11 @@ def _offer_values(offers: Offers, module: Any, name: str, weight: Tensor) -> Non
 def _offer_other_tensors(offers: Offers, module: Any) -> None:
     places, model = offers.places, offers.trace.model
     place = places.of[module]
-    siblings = list(places.parent[module].named_children()) if place.path else []
-    alike = [(name, other) for name, other in siblings if _shapes(other) == _shapes(module)]
-    for index, (name, other) in enumerate(alike):
+    siblings = list(places.parent[module].children()) if place.path else []
+    alike = [other for other in siblings if _shapes(other) == _shapes(module)]
+    for index, other in enumerate(alike):
         if other is not module and len(alike) <= 6:
-            if module in [earlier for _, earlier in alike[:index]]:
+            if module in alike[:index]:
                 offers.add(
                     _EXCHANGED, module, f":{places.of[other].name}", with_like=False, other=places.of[other].path
                 )
@@ -208,12 +208,10 @@ def _scale(patches: Patches, fault: Fault) -> None:
         patches.edit_weight(module, name, lambda weight: weight * factor)
 
 
-def _take_weights(patches: Patches, fault: Fault, module: Any, other: Any) -> None:
-    shared = [(name, weight) for name, weight in weights_of(other) if _shapes(module).get(name) == weight.shape]
-    if not shared:
-        raise fault.error("those modules have no weights of the same name and shape")
-    for name, weight in shared:
-        patches.edit_weight(module, name, partial(lambda taken, own: taken.data.to(own), weight))
+def _take_weights(patches: Patches, module: Any, other: Any) -> None:
+    for name, weight in weights_of(other):
+        if _shapes(module).get(name) == weight.shape:
+            patches.edit_weight(module, name, partial(lambda taken, own: taken.data.to(own), weight))
 
 
 def _take_from_sibling(patches: Patches, fault: Fault) -> None:
@@ -222,9 +220,9 @@ def _take_from_sibling(patches: Patches, fault: Fault) -> None:
     patches.places.find(fault, source)
     for module in patches.places.find(fault, target):
         for other in patches.places.in_layer(source, patches.places.of[module].layer)[:1]:
-            _take_weights(patches, fault, module, other)
+            _take_weights(patches, module, other)
             if fault.kind == _EXCHANGED.kind:
-                _take_weights(patches, fault, other, module)
+                _take_weights(patches, other, module)
 
 
 def _take_from_neighbour(patches: Patches, fault: Fault) -> None:
@@ -232,7 +230,7 @@ def _take_from_neighbour(patches: Patches, fault: Fault) -> None:
     for module in patches.places.find(fault, fault.target):
         place = patches.places.of[module]
         for other in patches.places.in_layer(place.name, place.layer + step) if place.layer is not None else []:
-            _take_weights(patches, fault, module, other)
+            _take_weights(patches, module, other)
 
 
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {

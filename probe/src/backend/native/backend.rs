@@ -94,6 +94,10 @@ impl Backend for Native<'_> {
         self.hypotheses[step].clone()
     }
 
+    fn hypothesis_noun(&self) -> &'static str {
+        "fault in the catalogue"
+    }
+
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix> {
         let output = self.replayer.run(&self.spans[step], &self.faults(mistakes), noise)?;
         if self.steps[step].to.site != Site::Pixels {

@@ -1,7 +1,7 @@
 //! Explains other ids by taking both prompts apart: the start token, the pictures, and the text around them.
 
 use super::{Recognised, injection};
-use crate::backend::inputs::Inputs;
+use crate::backend::native::inputs::Inputs;
 use crate::faults::Faults;
 use crate::models::Model;
 

@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use layerbisect_compare::Cause;
 use layerbisect_dump::{Site, Tap};
 use layerbisect_explain::{self as explain, Candidate, Hypothesis, Offset, Parameter, RowCount, Traits, Wording};
 
@@ -40,6 +39,7 @@ pub fn hypothesis(fault: &Fault, model: &Model, framing: &Framing) -> Option<Hyp
         spares_prompt: fault.spares_prompt(),
         reaches_later_steps: fault.shapes_pictures(),
         is_overflow: fault.is_overflow(),
+        plainness: 0,
     };
     let mut wording = wording(fault, model);
     // A position fault that changes the `positions` tap is recognised there. One in a replay is always told its layers.
@@ -67,6 +67,8 @@ fn wording(fault: &Fault, model: &Model) -> Wording {
         program: is_reproduced.then(|| "probe".into()),
         default_layers: Some(fault.layers_in(model).into_iter().chain(fault.final_norm(model)).collect()),
         final_norm: fault.final_norm(model),
+        site: None,
+        source: None,
     }
 }
 
@@ -79,7 +81,7 @@ pub fn injection(candidate: &Candidate) -> Injection {
 }
 
 /// The cause, and the tap that shows it.
-pub fn exact_cause(found: &Recognised, model: &Model) -> (Tap, Cause) {
+pub fn exact_cause(found: &Recognised, model: &Model) -> (Tap, explain::Worded) {
     let Injection { fault, setting, .. } = found.injection;
     // Nothing is left to fit, so the value only needs to be a whole number.
     let whole_number = Parameter::Rows(RowCount { is_period: false, spares_earlier_rows: false });

@@ -1,0 +1,48 @@
+//! Rows whose error may be a near-tie that the port's rounding flipped, such as another expert. They don't count against it.
+
+use crate::backend::NearTie;
+
+/// The chance of a flip falls by e with each step of this size in the margin. Near a tie that is a normal distribution
+/// with half as much noise again as ours, and its tail is heavier.
+const MARGIN_SCALE: f32 = 0.9;
+
+/// How many standard deviations more flips than expected a port may have.
+const COUNT_DEVIATIONS: f32 = 4.0;
+
+/// Raises the `noise` of the rows that a flip can explain to their own error, but not past what that flip would make.
+///
+/// Only as many rows are excused as may have flipped. A bug that hits all near-ties is still a bug.
+pub fn excuse(noise: &mut [f32], errors: &[f32], ties: &[NearTie]) {
+    let mut rows: Vec<usize> = (0..ties.len()).filter(|&row| ties[row].margin < NearTie::REACH).collect();
+    let expected: f32 = rows.iter().map(|&row| 1.0 / (1.0 + (ties[row].margin / MARGIN_SCALE).exp())).sum();
+    let most = (expected + COUNT_DEVIATIONS * expected.sqrt()) as usize + 1;
+
+    rows.retain(|&row| errors[row] > noise[row]);
+    rows.sort_by(|&a, &b| (errors[b] / noise[b]).total_cmp(&(errors[a] / noise[a])));
+    for row in rows.into_iter().take(most) {
+        noise[row] = errors[row].min(ties[row].flip_error).max(noise[row]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn in_units_of_noise(errors: &[f32], margins: &[f32]) -> Vec<f32> {
+        let ties: Vec<_> = margins.iter().map(|&margin| NearTie { margin, flip_error: 50.0 }).collect();
+        let mut noise = vec![1.0; errors.len()];
+        excuse(&mut noise, errors, &ties);
+        errors.iter().zip(noise).map(|(error, noise)| error / noise).collect()
+    }
+
+    #[test]
+    fn only_a_near_tie_is_excused_and_only_by_the_size_of_a_flip() {
+        assert_eq!(in_units_of_noise(&[40.0, 40.0, 500.0, 0.5], &[0.1, 20.0, 0.1, 0.1]), [1.0, 40.0, 10.0, 0.5]);
+    }
+
+    #[test]
+    fn more_flips_than_chance_gives_are_not_excused() {
+        let left = in_units_of_noise(&[40.0; 100], &[5.0; 100]);
+        assert!(left.iter().filter(|&&error| error == 40.0).count() > 90);
+    }
+}

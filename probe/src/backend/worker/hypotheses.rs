@@ -1,0 +1,32 @@
+//! The worker's edits as hypotheses.
+
+use layerbisect_compare::SourceLine;
+use layerbisect_explain::{Hypothesis, Offset, Parameter, RowCount, Scale, Traits, Wording};
+
+use super::protocol::{self, Edit, Source};
+
+/// `rows` is the length of the prompt.
+pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
+    let Edit { kind, parameter, what, fix, site, source, plainness } = edit;
+    let parameter = match parameter {
+        protocol::Parameter::None => Parameter::None,
+        protocol::Parameter::Choice(names) => Parameter::Choice(names),
+        protocol::Parameter::Scale { healthy, usual, range } => Parameter::Scale(Scale { healthy, usual, range }),
+        // Nothing says what the number means, so the search must allow for both.
+        protocol::Parameter::Rows => Parameter::Rows(RowCount { is_period: true, spares_earlier_rows: false }),
+        protocol::Parameter::Offset => Parameter::Offset(Offset { from_row: 0, largest: rows as i64, likely: None }),
+    };
+    let source = source.map(|Source { file, line, text, around: (first, lines) }| SourceLine {
+        file,
+        line,
+        text,
+        around: (first..).zip(lines).collect(),
+    });
+    Hypothesis {
+        key: key.into(),
+        parameter,
+        forms: Vec::new(),
+        traits: Traits { plainness, ..Traits::default() },
+        wording: Wording { id: kind, what, fix, program: Some("reference".into()), site, source, ..Wording::default() },
+    }
+}

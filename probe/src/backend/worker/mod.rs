@@ -1,0 +1,196 @@
+//! `--explain` on any model: transformers replays the steps in a child process, and derives the hypotheses.
+
+mod hypotheses;
+mod opening;
+mod process;
+mod protocol;
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use anyhow::{Context, Error, Result, anyhow, bail};
+use layerbisect_compare::{Pair, Report, Side};
+use layerbisect_dump::Tap;
+use layerbisect_explain::{
+    Backend, Candidates, Draw, ExactCauses, Hypothesis, Matrix, NearTie, Observed, Port, Repro, Scoped, Step,
+    StepInputs, diagnose,
+};
+use ndarray::{Axis, concatenate};
+
+use crate::progress;
+use process::Process;
+pub use protocol::Loading;
+use protocol::{Answer, Offer, Request, StepOutline};
+
+/// Adds the explanation to compare's report. If the worker fails, the report stays as it was.
+pub fn explain(loading: &Loading, pair: &Pair, report: &mut Report, repro: Option<&Repro>) -> Result<()> {
+    let (port, progress) = (Port::new(pair, Side::Ours, report)?, progress::bar("replay", 0));
+    progress.set_message("loading the model in transformers");
+    progress.enable_steady_tick(std::time::Duration::from_millis(250));
+    let worker = Worker::start(&port, loading)?;
+    let diagnosis = diagnose(&worker, report, &progress);
+    let mut explained = report.clone();
+    if worker.error.borrow().is_none() {
+        diagnosis.write_into(&mut explained, &port, &ExactCauses::default(), repro)?;
+    }
+    if let Some(error) = worker.error.take() {
+        return Err(error);
+    }
+    explained.notices.extend(worker.failure.get().map(|failure| format!("Some steps were not examined: {failure}.")));
+    *report = explained;
+    Ok(())
+}
+
+struct Worker<'a> {
+    port: &'a Port<'a>,
+    process: RefCell<Process>,
+    steps: Vec<Step>,
+    /// For each step, whether it picks the best of some scores.
+    chooses: Vec<bool>,
+    reproduces: Vec<OnceCell<bool>>,
+    hypotheses: RefCell<HashMap<String, Rc<Hypothesis>>>,
+    /// The first thing that went wrong with the healthy model.
+    failure: OnceCell<String>,
+    /// Why the worker has stopped. Every request fails from then on, which ends the search.
+    error: RefCell<Option<Error>>,
+}
+
+impl<'a> Worker<'a> {
+    fn start(port: &'a Port<'a>, loading: &Loading) -> Result<Self> {
+        let mut process = Process::start()?;
+        process.send(&opening::opening(port, loading))?;
+        let Answer::Steps(outlines) = answer(&mut process, port)? else { bail!("the worker gave no steps") };
+        let step = |outline: &StepOutline| {
+            let to = tap(&outline.to)?;
+            Ok(Step {
+                from: outline.from.as_deref().map(tap).transpose()?.map(|from| from.site),
+                to,
+                layers: outline.layers[0]..outline.layers[1],
+                context: port.context(to.decode).len(),
+                kind: outlines.iter().take_while(|other| other.kind != outline.kind).count(),
+                cost: outline.cost,
+            })
+        };
+        Ok(Self {
+            port,
+            process: RefCell::new(process),
+            steps: outlines.iter().map(step).collect::<Result<_>>()?,
+            chooses: outlines.iter().map(|outline| outline.chooses).collect(),
+            reproduces: outlines.iter().map(|_| OnceCell::new()).collect(),
+            hypotheses: RefCell::default(),
+            failure: OnceCell::new(),
+            error: RefCell::default(),
+        })
+    }
+
+    /// `None` if the request can't be met. With `mistakes` that is to be expected, and not worth a word.
+    fn ask(&self, request: &Request, mistakes: &Candidates) -> Option<Answer> {
+        let process = &mut *self.process.borrow_mut();
+        let answer = self.unless_stopped(|| process.send(request).and_then(|()| answer(process, self.port)))?;
+        let Answer::Failed(reason) = answer else { return Some(answer) };
+        if mistakes.0.is_empty() {
+            _ = self.failure.set(reason);
+        }
+        None
+    }
+
+    fn ask_for_matrix(&self, request: &Request, mistakes: &Candidates) -> Option<Matrix> {
+        let Answer::Matrix(shape) = self.ask(request, mistakes)? else { return None };
+        self.unless_stopped(|| self.process.borrow().read_matrix(shape))
+    }
+
+    fn unless_stopped<T>(&self, work: impl FnOnce() -> Result<T>) -> Option<T> {
+        let mut error = self.error.borrow_mut();
+        if error.is_some() { None } else { work().map_err(|first| *error = Some(first)).ok() }
+    }
+}
+
+/// Hands the worker the taps that it asks for, until it answers.
+fn answer(process: &mut Process, port: &Port) -> Result<Answer> {
+    loop {
+        match process.receive()? {
+            Answer::Fetch { is_ours, tap: name } => {
+                let side = if is_ours { Side::Ours } else { Side::Reference };
+                let rows =
+                    port.pair.floats(side, tap(&name)?).context("the worker asked for a tap that is not there")?;
+                process.write_matrix(&rows.values)?;
+                process.send(&Request::Fetched { shape: rows.values.dim().into() })?;
+            }
+            Answer::Error(reason) => bail!("{reason}"),
+            answer => return Ok(answer),
+        }
+    }
+}
+
+fn tap(name: &str) -> Result<Tap> {
+    name.parse().map_err(|reason| anyhow!("the worker said {reason}"))
+}
+
+fn texts(mistakes: &Candidates) -> Vec<String> {
+    mistakes.0.iter().map(ToString::to_string).collect()
+}
+
+fn drawn(Draw { precision, index }: Draw) -> protocol::Draw {
+    protocol::Draw { precision, index }
+}
+
+impl Backend for Worker<'_> {
+    fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    fn reproduces_reference(&self, step: usize) -> bool {
+        let check =
+            || matches!(self.ask(&Request::Check { step }, Candidates::HEALTHY), Some(Answer::Reproduces(true)));
+        *self.reproduces[step].get_or_init(check)
+    }
+
+    fn observed(&self, step: usize) -> Option<Observed> {
+        self.port.observed(self.steps[step].to)
+    }
+
+    fn hypotheses(&self, step: usize) -> Vec<Scoped> {
+        let Some(Answer::Hypotheses(offers)) = self.ask(&Request::Hypotheses { step }, Candidates::HEALTHY) else {
+            return Vec::new();
+        };
+        let mut known = self.hypotheses.borrow_mut();
+        let scoped = |Offer { key, layers, described }| {
+            if let Some(edit) = described {
+                known.insert(key.clone(), Rc::new(hypotheses::hypothesis(&key, edit, self.port.ids.len())));
+            }
+            Some(Scoped { hypothesis: known.get(&key)?.clone(), layers })
+        };
+        offers.into_iter().filter_map(scoped).collect()
+    }
+
+    fn hypothesis_noun(&self) -> &'static str {
+        "edit of the model"
+    }
+
+    fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix> {
+        // The check also settles how the worker replays the step.
+        self.reproduces_reference(step).then_some(())?;
+        self.ask_for_matrix(&Request::Replay { step, mistakes: texts(mistakes), draw: noise.map(drawn) }, mistakes)
+    }
+
+    fn near_ties(&self, step: usize, mistakes: &Candidates, noise: Draw) -> Option<Vec<NearTie>> {
+        self.chooses[step].then_some(())?;
+        let request = Request::NearTies { step, mistakes: texts(mistakes), draw: drawn(noise), reach: NearTie::REACH };
+        let rows = self.ask_for_matrix(&request, mistakes)?;
+        Some(rows.outer_iter().map(|row| NearTie { margin: row[0], flip_error: row[1] }).collect())
+    }
+
+    fn inputs(&self, step: usize) -> StepInputs {
+        let (port, Step { from, to, layers, .. }) = (self.port, &self.steps[step]);
+        let phases = if to.decode { &[false, true][..] } else { &[false] };
+        let rows: Vec<_> = phases.iter().filter_map(|&decode| port.floats((*from)?.tap(decode))).collect();
+        let input = concatenate(Axis(0), &Vec::from_iter(rows.iter().map(|rows| rows.values.view()))).ok();
+        let of_either_side =
+            |decode| port.pair.positions(Side::Ours, decode).or_else(|| port.pair.positions(Side::Reference, decode));
+        let planes: Vec<_> =
+            phases.iter().filter(|_| !layers.is_empty()).filter_map(|&decode| of_either_side(decode)).collect();
+        let positions = concatenate(Axis(1), &Vec::from_iter(planes.iter().map(|planes| planes.values.view()))).ok();
+        StepInputs { input: input.map(|input| input.into_dyn()), positions, deepstack: None }
+    }
+}

@@ -1,0 +1,90 @@
+//! The worker as a child process. Messages are JSON lines on a socket, and matrices pass through a file.
+//!
+//! Neither has a name, and the worker ends when the socket closes. So however `probe` ends, nothing is left behind.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use anyhow::{Context, Result, anyhow, bail};
+use layerbisect_explain::Matrix;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const PROGRAM: &str = "reference";
+const INSTALL: &str = "install layerbisect's Python package with pip, or in a checkout run `./dev build`";
+
+pub struct Process {
+    child: Child,
+    socket: BufReader<UnixStream>,
+    file: File,
+}
+
+impl Process {
+    pub fn start() -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let file = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
+        let program = program();
+        let mut command = Command::new(&program);
+        command.arg("--replay-worker").stdin(OwnedFd::from(theirs)).stdout(file.try_clone()?);
+        let child = command.spawn().map_err(|error| match error.kind() {
+            ErrorKind::NotFound => anyhow!(
+                "this model is replayed by transformers, but the `{PROGRAM}` program or its Python is missing; {INSTALL}"
+            ),
+            _ => anyhow!("cannot start {}: {error}; {INSTALL}", program.display()),
+        })?;
+        Ok(Self { child, socket: BufReader::new(ours), file })
+    }
+
+    pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
+        let line = serde_json::to_string(message)? + "\n";
+        self.socket.get_mut().write_all(line.as_bytes()).or_else(|_| self.died())
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let mut line = String::new();
+        if !matches!(self.socket.read_line(&mut line), Ok(1..)) {
+            return self.died();
+        }
+        serde_json::from_str(&line).with_context(|| format!("`{PROGRAM}` is of another release than probe; {INSTALL}"))
+    }
+
+    pub fn write_matrix(&self, matrix: &Matrix) -> Result<()> {
+        let matrix = matrix.as_standard_layout();
+        let values = matrix.as_slice().expect("a standard layout");
+        self.file.write_all_at(bytemuck::cast_slice(values), 0).context("cannot write a temporary file; check TMPDIR")
+    }
+
+    pub fn read_matrix(&self, shape: [usize; 2]) -> Result<Matrix> {
+        let mut matrix = Matrix::zeros(shape);
+        self.file.read_exact_at(bytemuck::cast_slice_mut(matrix.as_slice_mut().expect("a standard layout")), 0)?;
+        Ok(matrix)
+    }
+
+    fn died<T>(&mut self) -> Result<T> {
+        let status = self.child.wait()?;
+        bail!(
+            "the `{PROGRAM}` process that replays the model ended early ({status}). If memory ran out, lower \
+             --weight-budget; otherwise check that `{PROGRAM} MODEL` runs, and if not, {INSTALL}"
+        )
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+/// Beside `probe`, in the `.venv` of the checkout that built it, or on the `PATH`. Never where a dump says.
+fn program() -> PathBuf {
+    let own = std::env::current_exe().unwrap_or_default();
+    let checkout = own.ancestors().nth(3).filter(|root| own.starts_with(root.join("target")));
+    let places = [Some(own.with_file_name(PROGRAM)), checkout.map(|root| root.join(".venv/bin").join(PROGRAM))];
+    places.into_iter().flatten().find(|path| path.is_absolute() && path.is_file()).unwrap_or(PROGRAM.into())
+}

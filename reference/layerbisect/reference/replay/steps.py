@@ -1,0 +1,160 @@
+"""Cuts a port's forward into steps, and checks each on the reference before anything is claimed about it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .channel import Message
+from .choices import Choice, Choices, by_row
+from .dumps import Taps
+from .noise import Draw
+from .plan import Plan, is_of_pictures, plans
+from .run import Mistakes, Stage, pixels_input
+
+# Two f32 runs of one step differ by about 1e-6 in a row, and by more only where the step is very steep.
+_SAME_ROW = 1e-3
+# What running the forward's own Python and the stubs costs, in the operations that would take as long.
+_OVERHEAD = 2e8
+_HEALTHY = Mistakes()
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """The reference's taps, and our own healthy run's where it lacks them."""
+
+    stage: Stage
+    reference: Taps | None
+
+    def size(self, tap: str) -> int:
+        return self.stage.trace.recording.size(tap)
+
+    def rows(self, tap: str) -> Tensor:
+        if tap == "pixels":
+            return self.stage.course.prompt.inputs[pixels_input(self.stage.course.prompt)]  # type: ignore[no-any-return]
+        own = self.stage.trace.recording
+        if self.reference is None or self.reference.size(tap) < own.size(tap):
+            return own.rows(tap)
+        return self.reference.rows(tap).flatten()[: own.size(tap)].view(-1, own.widths[tap])
+
+
+class Step:
+    """`chosen` are the port's tokens, if the step ends in `argmax`."""
+
+    def __init__(self, tap: str, stage: Stage, port: Taps, chosen: list[int]) -> None:
+        self.stage, self.port, self.chosen = stage, port, chosen
+        self._decode = tap.startswith("decode.")
+        self._plans = list(plans(tap, stage.trace, self._is_dumped, _first_of_each_kind(stage)))
+        self.plan = self._plans[0]
+        self._exact_choices = lru_cache(4)(self._record_choices)
+
+    def describe(self) -> Message:
+        plan, model = self.plan, self.stage.model
+        start, modules = plan.start(self.stage.trace), self._modules()
+        first = _layers_before(start, len(model.passes))
+        rows = self.stage.trace.recording.size(plan.to) // self.stage.trace.recording.widths[plan.to]
+        weights = sum(weight.numel() for module in modules for weight in module.parameters())
+        calls = 1 + self._decode * len(self.stage.course.decode_ids)
+        return {
+            "from": start,
+            "to": plan.tap,
+            "layers": [first, _layers_before(plan.to, len(model.passes))] if plan.is_text else [0, 0],
+            "kind": repr((plan.to.strip("0123456789").rpartition(".")[2], plan.is_text, *map(_kind, modules))),
+            "cost": calls * _OVERHEAD + 2.0 * rows * weights,
+            "chooses": self._chooses,
+        }
+
+    def reproduces(self, truth: Truth, expected: list[int] | None) -> bool:
+        """Finds the cheapest plan that makes the reference's output of its input. `expected` is its `argmax`."""
+        wanted = truth.rows(self.plan.tap)
+        # Of the columns of a step to `argmax`, the first is the logit of the reference's choice, which must be the best.
+        columns = slice(1 if self.plan.to == "argmax" and not expected else 0, None)
+        for plan in dict.fromkeys(self._plans):
+            try:
+                rows = self.stage.replay(plan, truth, expected or [0] * len(wanted), _HEALTHY).cpu()
+            except Exception:  # the model missed something that a stubbed layer makes
+                continue
+            if rows.shape == wanted.shape and _are_same(rows[:, columns], wanted[:, columns]):
+                self.plan = plan
+                return True
+        return False
+
+    def replay(self, mistakes: Mistakes, draw: Draw | None) -> Tensor:
+        keeps_choices = draw is not None and self._chooses
+        return self._run(mistakes, draw, Choices.keeping(self._exact_choices(mistakes)[0]) if keeps_choices else None)
+
+    def rehearse(self) -> None:
+        """A healthy replay in which everything that the step depends on really runs."""
+        if any(tap.startswith("vision.") for tap in self.plan.given | self.plan.layers):
+            self.stage.vision_outputs.clear()
+        self._run(_HEALTHY, None, None)
+
+    def near_ties(self, mistakes: Mistakes, draw: Draw, reach: float) -> Tensor:
+        """For each row: its smallest margin, and the norm of the error that flipping all within `reach` gives it."""
+        exact_choices, exact = self._exact_choices(mistakes)
+        self._run(mistakes, draw, noisy := Choices.keeping(exact_choices))
+        margins = [choice.margins(other) for choice, other in zip(exact_choices, noisy.made, strict=True)]
+        flipped = self._run(mistakes, None, Choices.flipping([margin < reach for margin in margins]))
+        prompt_rows, rows = len(self.stage.course.prompt.ids), len(exact)
+        if not self.plan.is_text:
+            smallest = torch.full([rows], min(float(margin.min()) for margin in margins))
+        else:
+            smallest = by_row(exact_choices, margins, prompt_rows, prompt_rows + self._decode * rows)
+            if len(self.plan.layers) > 1:  # a later layer passes a flip on to the rows after it
+                smallest = smallest.cummin(0).values
+        return torch.stack([smallest[-rows:], (flipped - exact).norm(dim=1).cpu()], 1)
+
+    @property
+    def _chooses(self) -> bool:
+        """Choices of tokens are judged with the flips of everything before them as a part of their noise."""
+        is_before_choice = self.plan.to.endswith(".attn") and not self._exact_choices(_HEALTHY)[0]
+        return self.plan.to != "argmax" and bool(self.plan.layers & self.stage.trace.choosers) and not is_before_choice
+
+    def _record_choices(self, mistakes: Mistakes) -> tuple[list[Choice], Tensor]:
+        rows = self._run(mistakes, None, choices := Choices())
+        return choices.made, rows
+
+    def _run(self, mistakes: Mistakes, draw: Draw | None, choices: Choices | None) -> Tensor:
+        return self.stage.replay(self.plan, self.port, self.chosen, mistakes, draw, choices)
+
+    def _is_dumped(self, tap: str) -> bool:
+        """Whether the port has every row of a tap, and so a replay can start there."""
+        prompt, own = self.stage.course.prompt, self.stage.trace.recording
+        if tap == "pixels":
+            return bool(pixels_input(prompt)) and self.port.size(tap) == prompt.inputs[pixels_input(prompt)].numel()
+        has_steps = (
+            not self._decode or is_of_pictures(tap) or self.port.size(f"decode.{tap}") >= own.size(f"decode.{tap}")
+        )
+        return self.port.size(tap) == own.size(tap) and has_steps
+
+    def _modules(self) -> list[Any]:
+        return [module for module, taps in self.stage.stubbable.items() for tap in taps if tap in self.plan.layers]
+
+
+def _are_same(rows: Tensor, wanted: Tensor) -> bool:
+    sizes = wanted.norm(dim=1)
+    return bool(((rows - wanted).norm(dim=1) <= _SAME_ROW * sizes.clamp(min=_SAME_ROW * sizes.median())).all())
+
+
+def _layers_before(tap: str | None, layers: int) -> int:
+    if tap is None or not tap.startswith("layer."):
+        return 0 if tap in (None, "embed") or is_of_pictures(tap) else layers
+    return int(tap.split(".")[1]) + 1
+
+
+def _kind(layer: Any) -> Hashable:
+    """Layers of one kind have the same classes, with weights of the same shapes."""
+    return hash((*map(type, layer.modules()), *(weight.shape for weight in layer.parameters())))
+
+
+@lru_cache
+def _first_of_each_kind(stage: Stage) -> list[str]:
+    """Layers that attend in different ways count as different kinds here, since their caches are."""
+    types = getattr(stage.model.family.text_config, "layer_types", None) or []
+    firsts: dict[Hashable, str] = {}
+    for index, layer in enumerate(stage.model.passes):
+        firsts.setdefault((_kind(layer), *types[index : index + 1]), f"layer.{index}.out")
+    return list(firsts.values())

@@ -1,0 +1,92 @@
+"""Gives the weights the form that a replay needs. Only the layers at hand are converted, and a few of those are kept."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..matrices import matrices
+from ..model import Model
+from .noise import Draw, Noise
+
+_Form = torch.dtype | Draw
+
+
+class Weights:
+    """`budget` is how many bytes of converted layers may be kept."""
+
+    def __init__(self, model: Model, budget: int) -> None:
+        self._budget = budget
+        self._stored = {weight: weight.data for weight in model.module.parameters() if weight.is_floating_point()}
+        self._seeds = {weight: index for index, weight in enumerate(self._stored)}
+        self._text = model.text_weights()
+        # With the engine's own text model, quantisation adds nothing to the weights any more.
+        parts = [] if model.has_engines_text else [model.decoder, model.head]
+        self._axes = {weight: axis for part in parts for weight, axis in matrices(part, model.width).items()}
+        self._of_layer = {layer: self._floats(layer.parameters()) for layer in [*model.tower, *model.layers]}
+        in_layers = {weight for weights in self._of_layer.values() for weight in weights}
+        self._outside = [weight for weight in self._stored if weight not in in_layers]
+        owners = [part for part in model.module.modules() if getattr(part, "weight", None) in self._axes]
+        self._tables = {part.weight for part in owners if isinstance(part, nn.Embedding)}
+        self._linears = [part for part in owners if not isinstance(part, nn.Embedding) and part.weight not in in_layers]
+        self._head = model.head
+        self._kept: OrderedDict[tuple[Tensor, _Form], Tensor] = OrderedDict()
+        self._kept_bytes = 0
+        self._outside_forms: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+
+    def use(self, draw: Draw | None, layers: Iterable[Any], stack: ExitStack, with_head: bool = True) -> None:
+        """Until `stack` closes, the model computes in f32 or with the noise of `draw`. Only `layers` may run."""
+        for weight in self._outside:
+            key = weight, self._type(weight, draw)
+            if key not in self._outside_forms:
+                self._outside_forms[key] = self._stored[weight].to(key[1])
+            weight.data = self._outside_forms[key]
+        for layer in layers:
+            self._convert_while_running(layer, self._of_layer[layer], draw, stack)
+        for linear in self._linears if draw and draw.is_quantised else []:
+            if with_head or linear is not self._head:
+                self._convert_while_running(linear, [linear.weight], draw, stack)
+        stack.enter_context(torch.no_grad())
+        if draw:
+            stack.enter_context(Noise(draw, self._tables))
+
+    def _floats(self, weights: Iterable[Tensor]) -> list[Tensor]:
+        return [weight for weight in weights if weight in self._stored]
+
+    def _type(self, weight: Tensor, draw: Draw | None) -> torch.dtype:
+        if draw is None:
+            return torch.float32
+        return draw.text_type if weight in self._text else draw.tower_type
+
+    def _convert_while_running(self, module: Any, weights: list[Tensor], draw: Draw | None, stack: ExitStack) -> None:
+        running = stack.enter_context(ExitStack())
+
+        def convert(*_: Any) -> None:
+            with torch._C.DisableTorchFunction():  # no mode has any business with this
+                for weight in weights:
+                    running.callback(setattr, weight, "data", weight.data)
+                    weight.data = self._converted(weight, draw)
+
+        stack.enter_context(module.register_forward_pre_hook(convert))
+        stack.enter_context(module.register_forward_hook(lambda *_: running.close()))
+
+    def _converted(self, weight: Tensor, draw: Draw | None) -> Tensor:
+        stored = self._stored[weight]
+        form = draw if draw and draw.is_quantised and weight in self._axes else self._type(weight, draw)
+        if form == stored.dtype:
+            return stored
+        if (weight, form) in self._kept:
+            self._kept.move_to_end((weight, form))
+            return self._kept[weight, form]
+        while self._kept and self._kept_bytes + 4 * stored.numel() > self._budget:
+            self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
+        if isinstance(form, Draw):
+            converted = form.quantised(stored, self._axes[weight], self._seeds[weight])
+        else:
+            converted = stored.to(form)
+        self._kept[weight, form] = converted
+        self._kept_bytes += converted.nbytes
+        return converted

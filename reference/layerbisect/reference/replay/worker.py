@@ -1,0 +1,109 @@
+"""Answers `probe`'s requests. `probe/src/backend/worker/protocol.rs` lists them."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import find_checkpoint
+from ..errors import InputError, blame
+from ..options import Options
+from ..session import Session
+from .channel import Channel, Message
+from .dumps import Dump
+from .hypotheses import Hypotheses
+from .noise import Draw
+from .plan import is_of_pictures
+from .prompts import Course, courses
+from .run import Stage
+from .steps import Step, Truth
+from .trace import trace
+from .weights import Weights
+
+PROTOCOL = 1
+# The interpreter, the weights outside the layers and a replay's own tensors need the rest of --weight-budget.
+_SHARE_FOR_LAYERS = 1 / 3
+
+
+def serve(channel: Channel) -> None:
+    """Goes on until `probe` hangs up. An error that the user can mend is sent to it, and ends the work."""
+    try:
+        worker = Worker(channel, channel.receive())
+        channel.send({"steps": [step.describe() for step in worker.steps]})
+        while True:
+            channel.send(worker.answer(channel.receive()))
+    except (InputError, OSError, MemoryError) as error:
+        channel.send({"error": str(error) or "out of memory; try a lower --weight-budget"})
+
+
+class Worker:
+    def __init__(self, channel: Channel, opening: Message) -> None:
+        if opening.get("protocol") != PROTOCOL:
+            raise InputError("`probe` and `reference` are of different releases; install layerbisect again")
+        self._channel, self._opening = channel, opening
+        self._port, self._reference = (
+            Dump(opening[side], partial(self._fetch, side)) for side in ("ours", "reference")
+        )
+        budget = max(1, int(opening["weight_budget"] * _SHARE_FOR_LAYERS))
+        options = Options(
+            weights=list(map(Path, opening["weights"])),
+            device=opening["device"],
+            weight_budget=budget,
+            trust_remote_code=opening["trust_remote_code"],
+        )
+        self._session = Session(find_checkpoint(opening["model"], options.trust_remote_code), options)
+        if not all(0 <= token < self._session.family.vocabulary for token in opening["reference_ids"]):
+            raise InputError(f"REF is not a dump of {opening['model']}; pass the checkpoint that made it as MODEL")
+        self._weights = Weights(self._session.model, budget << 20)
+        self._hypotheses = Hypotheses(self._session.model)
+
+        tower, text = courses(self._session, opening, [self._port, self._reference])
+        text_stage = self._stage(text)
+        tower_stage = text_stage if tower is text else self._stage(tower)
+        self.steps = []
+        for tap in opening["ends"]:
+            stage = tower_stage if is_of_pictures(tap) else text_stage
+            if stage and stage.trace.recording.size(tap):
+                self.steps.append(Step(tap, stage, self._port, opening["chosen"].get(tap, [])))
+
+    def answer(self, request: Message) -> Message:
+        step = self.steps[request["step"]]
+        if request["ask"] == "check":
+            return {"reproduces": self._check(step)}
+        try:
+            with blame(f"the replay of {step.plan.tap} failed"):
+                if request["ask"] == "hypotheses":
+                    return {"hypotheses": self._hypotheses.of(step)}
+                mistakes = self._hypotheses.mistakes(tuple(request["mistakes"]))
+                draw = request["draw"] and Draw(**request["draw"])
+                if request["ask"] == "near_ties":
+                    return self._matrix(step.near_ties(mistakes, draw, request["reach"]))
+                return self._matrix(step.replay(mistakes, draw))
+        except InputError as error:
+            return {"failed": str(error)}
+
+    def _stage(self, course: Course | None) -> Stage | None:
+        if course is None:
+            return None
+        model, keeps_logits = self._session.model, any(tap.endswith("logits") for tap in self._opening["ends"])
+        with blame(f"{self._opening['model']}: its forward failed"):
+            return Stage(model, self._weights, course, trace(model, self._weights, course, keeps_logits))
+
+    def _check(self, step: Step) -> bool:
+        """The reference says nothing about other ids or positions than its own, nor about tokens that it wasn't fed."""
+        opening, course = self._opening, step.stage.course
+        is_fed_alike = (
+            not step.plan.decode or opening["reference_decode_ids"][: len(course.decode_ids)] == course.decode_ids
+        )
+        if not (course.is_the_references and is_fed_alike and opening["reference_is_f32"]):
+            return step.reproduces(Truth(step.stage, None), None)
+        return step.reproduces(Truth(step.stage, self._reference), opening["expected"].get(step.plan.tap))
+
+    def _fetch(self, side: str, tap: str) -> Tensor:
+        with torch._C.DisableTorchFunction():
+            self._channel.send({"fetch": {"is_ours": side == "ours", "tap": tap}})
+            return torch.from_numpy(self._channel.read_matrix(self._channel.receive()["shape"]))
+
+    def _matrix(self, rows: Tensor) -> Message:
+        return {"matrix": self._channel.write_matrix(rows.cpu().numpy())}
