@@ -1,13 +1,16 @@
 """A port's own arithmetic. None of it is shared with `reference` or `probe`, so its rounding is not theirs."""
 
 import copy
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 _BLOCK = 32
 _LEVELS = {"q8": 255, "q4": 15}
+_NEVER_QUANTISED = re.compile(r"\b(gate|router|shared_expert_gate|wpe)\b")  # routers, and learned positions
 
 
 def converted(model: Any, precision: str) -> Any:
@@ -21,14 +24,35 @@ def converted(model: Any, precision: str) -> Any:
         if precision == "bf16" or weight not in in_text:
             weight.data = weight.data.bfloat16()
     if precision in _LEVELS:
-        matrices = [inner for part in text for inner in part.modules() if isinstance(inner, nn.Linear | nn.Embedding)]
-        for weight in {matrix.weight for matrix in matrices}:
-            for rows in weight.data.split(1024):
-                rows.copy_(_affine(rows, _LEVELS[precision]))
-        for matrix in matrices:
-            if isinstance(matrix, nn.Linear):
-                matrix.register_forward_pre_hook(lambda _, inputs: _in_8_bits(inputs[0]))
+        _quantise(text, _LEVELS[precision])
     return model
+
+
+def _quantise(parts: list[Any], levels: int) -> None:
+    done: set[Tensor] = set()  # a head may be tied to the embedding table
+    for path, module in (named for part in parts for named in part.named_modules()):
+        matrices = {} if _NEVER_QUANTISED.search(path) else _matrices(module)
+        for weight in matrices.keys() - done:
+            done.add(weight)
+            for matrix in matrices[weight].view(-1, *matrices[weight].shape[-2:]):
+                for rows in matrix.split(1024):
+                    rows.copy_(_affine(rows, levels))
+        if matrices and not isinstance(module, nn.Embedding):
+            module.register_forward_pre_hook(lambda _, inputs: (_in_8_bits(inputs[0]), *inputs[1:]))
+
+
+def _matrices(module: nn.Module) -> dict[Tensor, Tensor]:
+    """A module's own matrices that split into whole blocks, each with a view whose last axis is the input's."""
+    views: dict[Tensor, Tensor] = {}
+    if isinstance(module, nn.Linear | nn.Embedding):
+        views = {module.weight: module.weight.data}
+    elif isinstance(module, Conv1D):
+        views = {module.weight: module.weight.data.T}
+    elif type(module).__name__.endswith("Experts"):
+        is_transposed = getattr(module, "is_transposed", True)  # Llama 4's are, and don't say so
+        stacks = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
+        views = {weight: weight.data.mT if is_transposed else weight.data for weight in stacks}
+    return {weight: view for weight, view in views.items() if view.shape[-1] % _BLOCK == 0}
 
 
 def _affine(weights: Tensor, levels: int) -> Tensor:

@@ -1,0 +1,97 @@
+"""python -m bench.bugs [make|score]: makes the cases that are missing, then scores them, and writes docs/bugs.md."""
+
+import argparse
+import multiprocessing
+import os
+import shutil
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from itertools import groupby, product
+from pathlib import Path
+
+from tqdm import tqdm
+
+from . import report
+from .cases import PRECISIONS, Case, all_cases
+from .measures import Result
+from .score import score
+
+ROOT = Path(__file__).resolve().parents[2]
+_PUBLISHED_SEED = 1
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    known = all_cases(ROOT / "scratch" / "bugs" / f"seed-{options.seed}")
+    wanted = [case for case in known if case.matches(options.bug)]
+    if not wanted:
+        parser.error("no case has such a name")
+    missing = [case for case in wanted if not case.is_made]
+    if options.phase == "make":
+        return _make(wanted, known, options.seed)
+    if missing and options.phase == "score":
+        parser.error(f"{missing[0].name} has not been made; run `make` first")
+    if missing and (code := _make(missing, known, options.seed)):
+        return code
+
+    results = _score(wanted, options)
+    print("", *report.table_lines(results), sep="\n")
+    everything = _results(known, PRECISIONS)
+    if len(everything) == len(known) * len(PRECISIONS) and options.seed == _PUBLISHED_SEED:
+        (ROOT / "docs" / "bugs.md").write_text(report.page(everything))
+    return 0 if report.goals_met(results) else 1
+
+
+def _make(wanted: list[Case], known: list[Case], seed: int) -> int:
+    from .make import make  # transformers takes seconds to import, and scoring may need none of it
+
+    code = 0
+    for model, group in groupby(wanted, lambda case: case.model):
+        cases = list(group)
+        if len(cases) == sum(case.model == model for case in known):  # no other case depends on its reference
+            shutil.rmtree(cases[0].folder.parent, ignore_errors=True)
+        try:
+            print(*make(cases, seed), sep="\n", flush=True)
+        except Exception:  # the other models are still worth making
+            print(f"error: the cases of {model} were not made\n{traceback.format_exc()}", file=sys.stderr)
+            code = 2
+    return code
+
+
+def _score(cases: list[Case], options: argparse.Namespace) -> list[Result]:
+    """In processes, since `reference` patches a model's code while it makes a mistake."""
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            pool.submit(score, case, precision, options.programs): (case, precision)
+            for case, precision in product(cases, options.precision)
+        }
+        for job in tqdm(as_completed(jobs), total=len(jobs), unit="case", disable=None):
+            job.result()
+            if result := Result.load(*jobs[job]):
+                for line in report.miss_lines(result, options.programs):
+                    tqdm.write(line)
+                sys.stdout.flush()
+    return _results(cases, options.precision)
+
+
+def _results(cases: list[Case], precisions: tuple[str, ...]) -> list[Result]:
+    return [result for case, precision in product(cases, precisions) if (result := Result.load(case, precision))]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="./dev bench bugs", description="Exits 1 when a goal is missed.")
+    add = parser.add_argument
+    add("phase", nargs="?", choices=["make", "score"], help="only make the cases anew, or only score them")
+    add("--bug", nargs="+", metavar="GLOB", default=["*"], help="such as '*rope*', 'gemma3/*' or 'healthy'")
+    add("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="score only these")
+    add("--seed", type=int, default=_PUBLISHED_SEED, help="of the weights, prompts, pictures and the bugs' values")
+    add("--programs", type=Path, metavar="DIR", default=ROOT / "target" / "release", help="holds probe")
+    add("--jobs", type=int, default=os.cpu_count(), help="how many cases to score at once")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

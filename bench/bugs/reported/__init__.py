@@ -1,0 +1,1 @@
+"""The bugs that could be looked at while `--explain` was developed."""

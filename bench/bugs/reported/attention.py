@@ -1,0 +1,91 @@
+"""Scores, masks and heads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..patcher import Patcher
+from ..registry import model_bug
+
+
+@model_bug("gemma2", "https://github.com/ggml-org/llama.cpp/pull/8444")
+def query_scalar(port: Patcher) -> None:
+    """Scores are scaled by a smaller width than `query_pre_attn_scalar`."""
+    width = port.config.query_pre_attn_scalar * port.draw.uniform(0.6, 0.9)
+    for attention in port.each("self_attn"):
+        port.set(attention, "scaling", width**-0.5)
+
+
+@model_bug("deepseek_v3", "https://github.com/onnxruntime/mobius/pull/548")
+def yarn_softmax_scale_missing(port: Patcher) -> None:
+    """YaRN changes the rope's frequencies, but its correction of the scores' scale is left out."""
+    for attention in port.each("self_attn"):
+        port.set(attention, "scaling", attention.qk_head_dim**-0.5)
+
+
+@model_bug("gemma2", "https://github.com/huggingface/transformers/issues/39408")
+def window_one_too_wide(port: Patcher) -> None:
+    """The sliding window doesn't count the query itself, and so reaches one key further."""
+    port.set(port.config, "sliding_window", port.config.sliding_window + 1)
+
+
+@model_bug("gemma3", "https://github.com/huggingface/transformers/issues/39389")
+def image_rows_causal(port: Patcher) -> None:
+    """The mask that lets a picture's rows see each other never reaches the attention."""
+    port.wrap(port.model.model, lambda right, **inputs: right(**inputs | {"token_type_ids": None}))
+
+
+@model_bug("gpt_oss", "https://github.com/vllm-project/vllm/pull/52156")
+def sinks_dropped(port: Patcher) -> None:
+    """The attention sinks are left out of the softmax."""
+    for attention in port.each("self_attn"):
+        port.edit(attention.sinks, lambda sinks: torch.full_like(sinks, -torch.inf))
+
+
+@model_bug("qwen3", "https://github.com/llmmanorg/llmman/pull/17")
+def kv_heads_tiled(port: Patcher) -> None:
+    """The key and value heads are repeated as a whole list, not one by one."""
+    groups = port.config.num_attention_heads // port.config.num_key_value_heads
+    for attention in port.each("self_attn"):
+        port.set(attention, "num_key_value_groups", 1)
+        for projection in (attention.k_proj, attention.v_proj):
+            port.wrap(projection, lambda right, hidden: right(hidden).tile(groups))
+
+
+@model_bug("qwen2", "https://github.com/sbryngelson/ANEForge/pull/253")
+def qkv_biases_dropped(port: Patcher) -> None:
+    """A loader written for Llama never reads the biases of q, k and v."""
+    for attention in port.each("self_attn"):
+        for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
+            port.edit(projection.bias, torch.zeros_like)
+
+
+@model_bug("llama", "https://github.com/huggingface/transformers/pull/31788")
+def keys_unpermuted_by_query_heads(port: Patcher) -> None:
+    """GGUF's permutation of the key matrix is undone with the number of query heads."""
+
+    def there_and_back(weight: Tensor) -> Tensor:
+        stored = weight.unflatten(0, (port.config.num_key_value_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+        return stored.unflatten(0, (port.config.num_attention_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+
+    for projection in port.each("self_attn.k_proj"):
+        port.edit(projection.weight, there_and_back)
+
+
+@model_bug("llama4_text", "https://github.com/vllm-project/vllm/pull/16311")
+def qk_norm_across_heads(port: Patcher) -> None:
+    """Queries and keys are normalised over all heads together."""
+    for norm in port.each("self_attn.qk_norm"):
+        port.wrap(norm, lambda right, heads: right(heads.flatten(-2)).view_as(heads))
+
+
+@model_bug("bloom", "https://github.com/paiml/aprender/pull/2143")
+def alibi_exponent_from_zero(port: Patcher) -> None:
+    """ALiBi's exponents count the heads from 0, so that each head has a steeper slope."""
+
+    def steeper(right: Any, *args: Any, alibi: Tensor, **others: Any) -> Any:
+        return right(*args, alibi=alibi * 2 ** (8 / port.config.n_head), **others)
+
+    for attention in port.each("self_attention"):
+        port.wrap(attention, steeper)

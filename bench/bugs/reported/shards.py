@@ -1,0 +1,78 @@
+"""Tensor and expert parallelism, and weights that a loader puts in the wrong place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..patcher import Patcher
+from ..registry import GPT2, GRANITE, Place, kernel_bug
+
+
+@kernel_bug("qwen3", "https://github.com/sgl-project/sglang/pull/20360")
+def attention_not_reduced(port: Patcher) -> Place:
+    """The attention's output is one rank's partial sum."""
+    return _partial_sum(port, "self_attn.o_proj", ranks=2 ** port.draw.randint(1, 2))
+
+
+@kernel_bug("qwen2_moe", "https://github.com/vllm-project/tpu-inference/pull/3435")
+def shared_expert_not_reduced(port: Patcher) -> Place:
+    """The routed experts are summed over the ranks, and the shared expert is not."""
+    return _partial_sum(port, "mlp.shared_expert.down_proj", ranks=port.draw.randint(2, 6))
+
+
+@kernel_bug("bloom", "https://github.com/PaddlePaddle/Paddle/pull/35186")
+def bias_on_every_rank(port: Patcher) -> Place:
+    """Each rank adds the bias of a row-parallel matrix before the ranks are summed."""
+    ranks, sites = port.draw.randint(2, 8), ["self_attention.dense", "mlp.dense_4h_to_h"]
+    for site in sites:
+        for matrix in port.each(site):
+            port.edit(matrix.bias, lambda bias: bias * ranks)
+    return Place(sites)
+
+
+@kernel_bug(GRANITE, "https://github.com/deepspeedai/DeepSpeed/issues/6589")
+def every_rank_has_first_experts(port: Patcher) -> Place:
+    """Every expert-parallel rank loads the experts of rank 0."""
+    count = port.config.num_local_experts
+    per_rank = -(-count // port.draw.randint(2, 4))
+    for experts in port.each(site := "block_sparse_moe.experts"):
+        port.wrap(experts, lambda right, hidden, chosen, weights: right(hidden, chosen % per_rank, weights))
+    return Place([site], experts=list(range(per_rank, count)))
+
+
+@kernel_bug("mixtral", "https://github.com/kekzl/imp/pull/1192")
+def experts_not_loaded(port: Patcher) -> Place:
+    """Experts that the loader skips give zeros; the report lost all of them, and here a few are lost."""
+    dead = sorted(port.draw.sample(range(port.config.num_local_experts), port.draw.randint(1, 2)))
+    for experts in port.each(site := "mlp.experts", layers := port.some_layers()):
+        port.edit(experts.down_proj, lambda stack: stack.index_fill(0, torch.tensor(dead), 0))
+    return Place([site], layers, experts=dead)
+
+
+@kernel_bug(GPT2, "https://github.com/sgl-project/sglang/pull/35703")
+def block_scales_not_reordered(port: Patcher) -> Place:
+    """A fused qkv matrix is reordered from head by head to q, k and v, and its block scales are not."""
+    side = port.config.n_embd // port.config.n_head
+
+    def rescaled(weight: Tensor) -> Tensor:
+        blocks = weight.unflatten(1, (-1, side)).unflatten(0, (-1, side))
+        scales = blocks.abs().amax((1, 3), keepdim=True)
+        stored = scales.unflatten(2, (3, -1)).transpose(2, 3).flatten(2, 3)
+        return (blocks / scales * stored).view_as(weight)
+
+    for matrix in port.each(site := "attn.c_attn", layers := port.some_layers()):
+        port.edit(matrix.weight, rescaled)
+    return Place([site], layers)
+
+
+def _partial_sum(port: Patcher, site: str, ranks: int) -> Place:
+    rank = port.draw.randrange(ranks)
+
+    def own_share(right: Any, hidden: Tensor) -> Any:
+        width = hidden.shape[-1]
+        return right(hidden * (torch.arange(width) * ranks // width == rank))
+
+    for matrix in port.each(site):
+        port.wrap(matrix, own_share)
+    return Place([site])

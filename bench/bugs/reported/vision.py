@@ -1,0 +1,46 @@
+"""Towers and projectors."""
+
+from torch import nn
+
+from ..patcher import Patcher
+from ..registry import model_bug
+
+
+@model_bug("qwen2_5_vl", "https://github.com/nvidia-cosmos/cosmos-rl/pull/171")
+def tower_always_windowed(port: Patcher) -> None:
+    """No tower layer is ever found in the list of those with full attention."""
+    port.set(port.model.model.visual, "fullatt_block_indexes", [])
+
+
+@model_bug("qwen3_vl_moe", "https://github.com/ggml-org/llama.cpp/pull/25781")
+def position_table_corners(port: Patcher) -> None:
+    """The tower's position table is resized without aligning its corners."""
+    port.set(port.model.model.visual, "interpolation_align_corners", False)
+
+
+@model_bug("llava", "https://github.com/mindspore-lab/mindone/pull/225")
+def tower_gelu_not_quick(port: Patcher) -> None:
+    """CLIP's MLP uses GELU in place of QuickGELU."""
+    for layer in port.tower:
+        port.set(layer.mlp, "activation_fn", nn.GELU())
+
+
+@model_bug("llava", "https://github.com/huggingface/text-generation-inference/pull/2455")
+def tower_final_norm_applied(port: Patcher) -> None:
+    """The projector is given rows that have been through the tower's last norm."""
+    parts = port.model.model
+    port.wrap(parts.multi_modal_projector, lambda right, rows: right(parts.vision_tower.post_layernorm(rows)))
+
+
+@model_bug("gemma4", "https://github.com/vllm-project/vllm/pull/40411")
+def projector_norm_last(port: Patcher) -> None:
+    """The projector's norm comes after its matrix, not before."""
+    embedder = port.model.model.embed_vision
+    norm, project = embedder.embedding_pre_projection_norm, embedder.embedding_projection
+    port.set(embedder, "forward", lambda inputs_embeds: norm(project(inputs_embeds)))
+
+
+@model_bug("gemma3", "https://github.com/vllm-project/vllm/issues/52667")
+def image_rows_scaled_down(port: Patcher) -> None:
+    """Image rows are divided by the root of the width, to cancel a scale that they no longer get."""
+    port.wrap(port.model.model.multi_modal_projector, lambda right, rows: right(rows) * port.config.hidden_size**-0.5)
