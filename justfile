@@ -7,7 +7,7 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 default:
     @just --list --unsorted
 
-# Hunt a bug on the built-in model, offline
+# Hunt two bugs on tiny models, offline
 demo: build
     @docs/demo.sh
 
@@ -48,7 +48,7 @@ fixtures *args:
 full-size *args: build
     python bench/full_size.py "$@"
 
-# Measure speed; or run one of accuracy, compare_speed and probe_speed, with the further arguments
+# Measure speed; or run one of accuracy, bugs, coverage, experts, compare_speed and probe_speed, with the further arguments
 bench *args: build
     for name in ${1:-compare_speed probe_speed}; do python -m "bench.$name" "${@:2}"; done
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,14 +23,15 @@ def children_cpu() -> float:
     return times.children_user + times.children_system
 
 
-def measure(name: str, command: list[str | Path]) -> None:
+def measure(name: str, command: Sequence[str | Path]) -> None:
     """Heap is the resident memory that no file backs. The rest, mapped weights and libraries, can be evicted."""
     start, cpu_before, resident, heap = time.perf_counter(), children_cpu(), 0, 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                memory = process.memory_info()
-                resident, heap = max(resident, memory.rss), max(heap, memory.rss - getattr(memory, "shared", 0))
+                memories = [each.memory_info() for each in (process, *process.children(recursive=True))]
+                resident = max(resident, sum(memory.rss for memory in memories))
+                heap = max(heap, sum(memory.rss - getattr(memory, "shared", 0) for memory in memories))
             time.sleep(0.02)
     if process.returncode != 0:
         sys.exit(f"{name} failed with exit code {process.returncode}")

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# A bug hunt on the built-in model, offline. Run it with ./dev demo.
+# Two bug hunts on tiny models, offline. Run them with ./dev demo.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 export PATH="$root/target/release:$PATH"
+export HF_HUB_DISABLE_PROGRESS_BARS=1
 mkdir -p "$root/scratch/demo"
 cd "$root/scratch/demo"
 
@@ -38,5 +39,14 @@ opening 1 p compare ref/ port/
 
 say "explain names the cause, and proves it by making the same mistake."
 opening 1 '1,/^Fix/p' probe --explain ref/ port/
+
+say "Now a model that layerbisect has no code for: a tiny Qwen3 mixture of experts, with a bug that is in no catalogue."
+rm -rf moe
+PYTHONPATH=$root run python -m fixtures.shrink qwen3_moe moe/
+run reference moe/ --dump moe-ref/
+run python ../../docs/demo_port.py moe/ moe-ref/ moe-port/
+
+say "The hypotheses come from the model's own config, code and weights."
+opening 1 '1,/^Fix/p' probe --explain moe-ref/ moe-port/
 
 say "The dumps are in scratch/demo. README.md goes on with a real model."

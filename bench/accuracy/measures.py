@@ -1,11 +1,16 @@
 """What counts as right, and the goal for each line of the table."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from .cases import KINDS, PRECISIONS, VIEWS, Case, Injected
 from .score import Answer, Scored
+
+_FAULTS_PAGE = Path(__file__).resolve().parents[2] / "docs" / "faults.md"
 
 Test = Callable[[Case, Answer], bool | None]  # None where the case has nothing to test
 
@@ -52,7 +57,13 @@ def right_cause(case: Case, answer: Answer) -> bool:
 
 
 def no_wrong_name(case: Case, answer: Answer) -> bool:
-    return {cause["id"] for cause in answer.causes} <= {bug.id for bug in case.injected}
+    """Only the catalogue's names can be told by their ids. `./dev bench bugs` tests derived ones by reproducing them."""
+    return {cause["id"] for cause in answer.causes} & _catalogue() <= {bug.id for bug in case.injected}
+
+
+@cache
+def _catalogue() -> set[str]:
+    return set(re.findall(r"^\| `([a-z0-9-]+)", _FAULTS_PAGE.read_text(), re.MULTILINE))
 
 
 def no_alarm(_: Case, answer: Answer) -> bool:

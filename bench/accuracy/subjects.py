@@ -56,7 +56,7 @@ def make_subject(name: str, folder: Path, seed: int, precisions: list[str]) -> S
         checkpoint, words = build(name, folder / "checkpoint", seed=seed), (30, 55)
         pictures = _pictures(random, folder)
     inputs = [
-        Input(_prompt(random, random.randint(*words)), files, folder / f"reference-{index}")
+        Input(random_prompt(random, random.randint(*words)), files, folder / f"reference-{index}")
         for index, files in enumerate(pictures)
     ]
     floors = ",".join(precision for precision in precisions if precision != "f32") or "none"
@@ -68,7 +68,7 @@ def make_subject(name: str, folder: Path, seed: int, precisions: list[str]) -> S
     return Subject(name, checkpoint, inputs)
 
 
-def _prompt(random: Random, length: int) -> str:
+def random_prompt(random: Random, length: int) -> str:
     """Sentences in a fresh order, so that a trained model sees prose."""
     text = " ".join((Path(fixtures.__file__).parent / "corpus.txt").read_text().split())
     sentences = [f"{sentence.rstrip('.')}." for sentence in text.split(". ") if ":" not in sentence]

@@ -13,6 +13,8 @@ namespace {
 const std::map<std::string, std::string> TEXT_NODES = {
     {"embd", "embed"},        {"inp_scaled", "embed"},       {"model.input_embed", "embed"},
     {"l_out", "layer.#.out"}, {"result_norm", "final_norm"},
+    {"ffn_moe_logits", "layer.#.router"},
+    {"ffn_moe_topk", "layer.#.experts"},
 };
 const std::map<std::string, std::string> BLOCK_NODES = {{"attn_out", "layer.#.attn"}, {"ffn_out", "layer.#.mlp"}};
 const std::map<std::string, std::string> TOWER_NODES = {
@@ -53,11 +55,12 @@ std::string block_tap(const ggml_tensor *node, const std::string &architecture) 
 }
 
 // The rows of a view may lie apart.
-std::vector<float> values_of(const ggml_tensor *node) {
+template <typename Value = float>
+std::vector<Value> values_of(const ggml_tensor *node) {
     const size_t width = static_cast<size_t>(node->ne[0]), rows = static_cast<size_t>(ggml_nrows(node));
-    std::vector<float> values(rows * width);
+    std::vector<Value> values(rows * width);
     for (size_t row = 0; row < rows; row++) {
-        ggml_backend_tensor_get(node, &values[row * width], row * node->nb[1], width * sizeof(float));
+        ggml_backend_tensor_get(node, &values[row * width], row * node->nb[1], width * sizeof(Value));
     }
     return values;
 }
@@ -92,7 +95,7 @@ void Recorder::append_positions(const int32_t *t, const int32_t *h, const int32_
 std::string Recorder::tap_of(const ggml_tensor *node) const {
     if (phase == Phase::Idle) return "";
     if (phase == Phase::Tower && pixels_of(node)) return "pixels";
-    if (node->type != GGML_TYPE_F32) return "";
+    if (node->type != GGML_TYPE_F32 && node->type != GGML_TYPE_I32) return "";
     if (architecture.rfind("gemma", 0) == 0 && std::string(node->name) == "embd") return "";  // not scaled yet
     if (std::string(node->name) == "h_pre_norm") return "layer." + std::to_string(layers - 1) + ".out";  // was l_out
     const std::string tap = look_up(phase == Phase::Tower ? TOWER_NODES : TEXT_NODES, node->name);
@@ -108,7 +111,12 @@ void Recorder::record(const std::string &tap, const ggml_tensor *node) {
         return;
     }
     saw_layers_ |= tap.rfind("layer.", 0) == 0;
-    append(tap, values_of(node).data(), static_cast<size_t>(ggml_nrows(node)), static_cast<size_t>(node->ne[0]));
+    const size_t rows = static_cast<size_t>(ggml_nrows(node)), width = static_cast<size_t>(node->ne[0]);
+    if (node->type == GGML_TYPE_I32) {
+        layerbisect_append(&dump_, in_phase(tap).c_str(), LAYERBISECT_I32, values_of<int32_t>(node).data(), rows, width);
+    } else {
+        append(tap, values_of(node).data(), rows, width);
+    }
 }
 
 bool Recorder::on_node(ggml_tensor *node, bool ask, void *recorder) {

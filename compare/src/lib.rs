@@ -32,5 +32,5 @@ pub use render::{emit, print_error};
 pub use report::{
     Advice, Agreement, ByExpert, Cause, CauseDetails, CauseValue, Choice, Details, ExpertRows, Explanation,
     FloorSource, Parting, Pattern, PrecisionSource, Report, RowKind, RowLayout, SourceLine, Status, Step, StepDetails,
-    Steps, TapFloor, TapReport, Verdict,
+    Steps, TapFloor, TapReport, Tested, Verdict,
 };

@@ -1,11 +1,12 @@
 //! What a diagnosis needs from a program that can run the model.
 
 use std::ops::Range;
+use std::rc::Rc;
 
-use layerbisect_dump::{Precision, Site, Tap};
+use layerbisect_dump::{Part, Precision, Site, Tap};
 use ndarray::{Array2, Array3};
 
-use crate::hypothesis::{Candidates, Scoped};
+use crate::hypothesis::{Candidates, Hypothesis, Scoped};
 
 /// Rows x channels.
 pub type Matrix = Array2<f32>;
@@ -30,6 +31,11 @@ pub trait Backend {
     /// What can be wrong in the step. Of two that fit equally well, the earlier is preferred.
     fn hypotheses(&self, step: usize) -> Vec<Scoped>;
 
+    /// Those of the hypotheses that the user proposed.
+    fn users_hypotheses(&self) -> Vec<Rc<Hypothesis>> {
+        Vec::new()
+    }
+
     /// What the report calls one of those, as in "No hypothesis reproduces this step".
     fn hypothesis_noun(&self) -> &'static str {
         "hypothesis"
@@ -46,6 +52,16 @@ pub trait Backend {
     /// For a step that picks the best of some scores, as a router does: how near each row is to another choice, by the
     /// noise of this draw. The draws of [`replay`](Self::replay) then keep the exact replay's choices.
     fn near_ties(&self, _step: usize, _mistakes: &Candidates, _noise: Draw) -> Option<Vec<NearTie>> {
+        None
+    }
+
+    /// Gains on the channels of one of the step's matrices that reproduce the port's output in these `rows` best.
+    fn fit_gains(&self, _step: usize, _mistakes: &Candidates, _rows: &[usize]) -> Option<Gains> {
+        None
+    }
+
+    /// The path of the module that makes a block of the layer in which the step ends.
+    fn module_of(&self, _step: usize, _block: Part) -> Option<String> {
         None
     }
 
@@ -104,6 +120,17 @@ pub struct NearTie {
 impl NearTie {
     /// Beyond this margin, not even a port with half as much noise again as ours flips once in a million rows.
     pub const REACH: f32 = 7.5;
+}
+
+/// A factor on each input or output channel of one matrix.
+pub struct Gains {
+    /// The module's path.
+    pub site: String,
+    /// Their pattern, as a sentence without its capital and full stop.
+    pub shape: String,
+    pub values: Vec<f32>,
+    /// The step's output with them.
+    pub replay: Matrix,
 }
 
 /// What a step is fed, as far as it has each.

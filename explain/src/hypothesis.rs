@@ -77,6 +77,8 @@ pub struct Traits {
     pub reaches_later_steps: bool,
     /// It is named from NaN and Inf alone, since no replay reproduces another engine's overflow.
     pub is_overflow: bool,
+    /// The user proposed it, and is told how much it explains even if it is not named.
+    pub is_users: bool,
     /// Of hypotheses that compute the same function, the one with the lowest rank here is named.
     pub plainness: u8,
 }

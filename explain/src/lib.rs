@@ -6,6 +6,7 @@
 
 mod backend;
 mod budget;
+mod exact;
 mod hypothesis;
 mod port;
 mod proof;
@@ -15,10 +16,11 @@ mod search;
 #[cfg(test)]
 mod synthetic;
 
-pub use backend::{Backend, Draw, Matrix, NearTie, Observed, Step, StepInputs, TOP_LOGITS};
+pub use backend::{Backend, Draw, Gains, Matrix, NearTie, Observed, Step, StepInputs, TOP_LOGITS};
+pub use exact::ExactCauses;
 pub use hypothesis::{
     Candidate, Candidates, Hypothesis, Offset, Parameter, RowCount, Scale, Scoped, Setting, Traits, Wording,
 };
 pub use port::Port;
-pub use report::{ExactCauses, Repro, Worded, exact_cause, needs_replays};
+pub use report::{Repro, Worded, exact_cause, needs_replays};
 pub use search::{Diagnosis, diagnose, is_rounding};

@@ -58,11 +58,14 @@ class Capture:
             getattr(getattr(model, "config", None), f"{kind}_token_id", None) for kind in ("image", "video")
         )
         self._placeholders = [token for token in placeholders if token is not None]
+        self._width = getattr(token_embedding(model), "embedding_dim", None)  # of the first residual stream
         self._call_sizes: list[int] = []
         # Ids and positions count only if every call showed them, so they wait until the end.
         self._noticed: dict[str, list[Any]] = {tap: [] for tap in ("ids", "positions") if tap not in points}
         self._pixels: list[Any] = []
         self._waiting_ids = np.zeros(0, np.int64)
+        self._has_given_ids = False
+        self._normed_calls = 0
         self._waiting_positions: np.ndarray | None = None
         self._points = points
         if calls:
@@ -95,9 +98,9 @@ class Capture:
             self._exits.__exit__(kind, error, trace)
 
     def _hook(self, model: Any, points: dict[str, Point]) -> None:
-        self._before(model, lambda arguments: self._notice_ids(arguments.get("input_ids")))
+        self._before(model, self._notice_request)
         if table := token_embedding(model):
-            self._before(table, lambda arguments: self._notice_ids(next(iter(arguments.values()), None)))
+            self._before(table, self._notice_lookup)
         if "embed" in points and (first := points["embed"]).is_input:
             self._before(holder_of(model, first.module), self._notice_decoder)
             self._before(first.module, self._notice_positions)
@@ -153,6 +156,11 @@ class Capture:
     def _record(self, calls: Calls, tap: str, rows: Any) -> None:
         if tap == "embed":
             self._begin_call(calls, rows)
+        if tap == "final_norm" and "embed" in self._points:
+            # A norm without weights may also serve before the layers.
+            if self._normed_calls == len(self._call_sizes):
+                return
+            self._normed_calls = len(self._call_sizes)
         if tap == "logits" and "argmax" in self._taps and "argmax" not in self._points:
             calls.add("argmax", rows.argmax(-1))
         if tap == "pixels":
@@ -165,6 +173,15 @@ class Capture:
         self._notice_positions(arguments)
         for index, rows in enumerate(arguments.get("deepstack_visual_embeds") or []):
             self._add(f"deepstack.{index}", rows)
+
+    def _notice_request(self, arguments: dict[str, Any]) -> None:
+        self._has_given_ids = arguments.get("input_ids") is not None
+        self._notice_ids(arguments.get("input_ids"))
+
+    def _notice_lookup(self, arguments: dict[str, Any]) -> None:
+        """The model's own argument wins, since some models look a picture's placeholders up as padding."""
+        if not (self._has_given_ids and len(self._waiting_ids)):
+            self._notice_ids(next(iter(arguments.values()), None))
 
     def _notice_ids(self, ids: Any) -> None:
         if hasattr(ids, "shape") and ids.ndim > 0 and not ids.is_floating_point():
@@ -191,7 +208,7 @@ class Capture:
         is_prompt = calls.prompt_rows is None or calls.fed <= calls.prompt_rows
         image_rows = np.flatnonzero(np.isin(ids, self._placeholders)).tolist()
         if is_prompt and len(ids) == count and image_rows and "pooled" not in self._points:
-            self._add("pooled", embed[image_rows])
+            self._add("pooled", embed[image_rows, : self._width])
 
     def _add(self, tap: str, values: Any) -> None:
         if self._calls and tap in self._taps:

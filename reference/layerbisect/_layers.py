@@ -37,6 +37,13 @@ def blocks(layer: Any) -> dict[str, Any]:
     return {part: module for part, module in found.items() if module is not None}
 
 
+def side_by_side(hidden: Any) -> Any:
+    """Joins several residual streams into rows. They come as 1 x rows x streams x hidden, or streams x 1 x rows x hidden."""
+    if hidden.ndim != 4 or 1 not in hidden.shape[:2]:
+        return hidden
+    return (hidden[0] if len(hidden) == 1 else hidden[:, 0].transpose(0, 1)).flatten(1)
+
+
 def _stacks(model: Any) -> list[tuple[str, Any]]:
     return [
         (path, module)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ._layers import blocks, first_child, text_layers, tower_layers, tower_of
+from ._layers import blocks, first_child, side_by_side, text_layers, tower_layers, tower_of
 from ._names import resolve
 from ._routers import Router, tapped_router
 
@@ -31,6 +31,8 @@ class Point:
         if not tensors:
             return None
         hidden = _whole(tensors[0])
+        if tap.startswith(("embed", "layer.")):
+            hidden = side_by_side(hidden)
         if self.is_input:
             residual = values.get("residual")
         else:  # a norm returns such a pair too, but its first half is all of its output
@@ -82,9 +84,11 @@ def _ending(model: Any, decoder: Any, is_distributed: bool) -> dict[str, Point]:
     # With several ranks, a plain head may hold only its share of the vocabulary.
     head_names = (_GATHERING_HEAD,) if is_distributed else _HEAD_NAMES
     heads = (first_child(module, head_names) for module in [decoder, *_around(model, decoder)])
+    # In a few transformers models `lm_head` is only a transform before the head.
+    own_head = None if is_distributed else getattr(model, "get_output_embeddings", lambda: None)()
     found = {
         "final_norm": first_child(decoder, _NORM_NAMES),
-        "logits": next((head for head in heads if head is not None), None),
+        "logits": own_head if hasattr(own_head, "out_features") else next((head for head in heads if head is not None), None),
     }
     return {tap: Point(module) for tap, module in found.items() if module is not None}
 

@@ -9,6 +9,7 @@ from support.gguf_files import write_mmproj, write_model
 from support.llama_cpp import llama_capture
 
 from fixtures.make.pictures import landscape
+from fixtures.shrink import Architecture, shrink
 
 
 def runnable(family, folder):
@@ -48,6 +49,18 @@ def test_every_text_tap_in_micro_batches(tmp_path, llama_cpp, family):
     report = compare(ref, ours, "--json").json
     assert (report["verdict"], report["precision"]) == ("noise", "f16")
     assert all(tap.startswith(("vision.", "pixels", "pooled")) for tap in report["unchecked"]), report["unchecked"]
+
+
+@pytest.mark.real
+def test_the_routes_of_a_mixture(tmp_path, llama_cpp):
+    checkpoint, ref, ours = shrink(Architecture("mixtral"), tmp_path / "model"), tmp_path / "ref", tmp_path / "ours"
+    reference(checkpoint, "--decode", 3, "--floor", "f16", "--dump", ref)
+    model = write_model(checkpoint, tmp_path / "model.gguf")
+    llama_capture(model, "--inputs-from", ref, "--decode", 3, "--ubatch-size", 16, "--dump", ours)
+    compared = {tap["tap"] for tap in compare(ref, ours, "--json").json["taps"]}
+    assert {"layer.3.router", "layer.3.experts", "decode.layer.0.experts"} <= compared
+    same = np.sort(Dump(ref)["layer.0.experts"]) == np.sort(Dump(ours)["layer.0.experts"])
+    assert same.mean() > 0.9
 
 
 @pytest.mark.real

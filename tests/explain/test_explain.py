@@ -53,6 +53,7 @@ def test_a_bug_outside_the_catalogue_gets_its_block_rows_and_channels(ref, lost_
     step = report["step"]
     assert (step["tap"], step["block"], step["channels"]) == ("layer.2.mlp", "mlp", LOST_CHANNELS)
     assert step["rows"] == list(range(len(Dump(ref)["ids"])))
+    assert step["shape"] == "output channels 5-6, 40 of `mlp.down_proj` contribute nothing"
 
 
 def test_repro_writes_the_step_as_private_npy_files(ref, lost_channels, tmp_path):
@@ -95,10 +96,11 @@ def test_a_quantised_port_without_precision_gets_a_hint_and_no_name(ref, tmp_pat
 
 
 def test_the_ports_manifest_is_no_evidence(ref, tmp_path):
-    probe("--fault", "gqa-tiled", "--dump", tmp_path / "broken")
-    probe("--dump", tmp_path / "healthy")
+    probe("--fault", "gqa-tiled", "--dtype", "bf16", "--dump", tmp_path / "broken")
+    probe("--dtype", "bf16", "--dump", tmp_path / "healthy")
     shutil.copy(tmp_path / "broken" / "manifest.json", tmp_path / "healthy")
-    assert explain(ref, tmp_path / "healthy", expect=0)["cause"] is None
+    report = explain(ref, tmp_path / "healthy", expect=0)
+    assert report["cause"] is None and "layer.3.out" in report["steps"]["replayed"]
 
 
 def test_a_reference_that_names_no_model_needs_one(ref, tmp_path):
@@ -153,7 +155,7 @@ def test_a_layer_that_is_all_nan_gets_no_name(ref, tmp_path, layer):
     assert "f16-overflow and delta-l2-mean fit equally well" in report["next"]
 
 
-def test_a_faint_fitted_value_is_a_likeness_until_the_noise_is_finer(ref, tmp_path):
+def test_a_faint_fitted_value_is_a_resemblance_until_the_noise_is_finer(ref, tmp_path):
     def at(dtype):
         port = bare_port(tmp_path / dtype, "--fault", "attn-scale=0.85", "--dtype", dtype)
         return explain(ref, port, "--precision", dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_vl_text": "qwen3vl"}
-ARCHITECTURES["qwen3_5_text"] = "qwen35"
+ARCHITECTURES |= {"qwen3_5_text": "qwen35", "mixtral": "llama"}
 PROJECTORS = {"idefics3": "idefics3", "qwen3_vl": "qwen3vl_merger", "minicpmv4_6": "minicpmv4_6"}
 TEXT_TENSOR = re.compile(r"(?:llm\.)?(lm_head\..*)|(?:llm\.)?model\.(?:\w+_model\.)?((?:embed_tokens|layers|norm)\..*)")
 TOWER_NAMES = {  # those that the gguf package doesn't map
@@ -53,7 +53,7 @@ def write_model(folder, path, kind="F16", *, skip=(), edit=None):
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     tensors = {}
-    for name, values in read_tensors(folder).items():
+    for name, values in _with_stacked_experts(read_tensors(folder)).items():
         if match := TEXT_TENSOR.fullmatch(name):
             name = match[1] or "model." + match[2].replace("dt_bias", "dt_proj.bias")
             tensors[names.get_name(name, (".weight", ".bias"))] = _convert(name, values, config, skip)
@@ -75,9 +75,16 @@ def write_mmproj(folder, path, kind="F16"):
     return _finish(writer, tensors, kind)
 
 
+def _with_stacked_experts(tensors):
+    stacks = {}
+    for name in sorted(name for name in tensors if re.search(r"\.experts\.\d\.", name)):
+        stacks.setdefault(re.sub(r"\.experts\.\d\.", ".experts.", name), []).append(tensors.pop(name))
+    return tensors | {name: np.stack(stack) for name, stack in stacks.items()}
+
+
 def _convert(name, values, config, skip):
-    if config.model_type == "llama" and re.search(r"[qk]_proj", name) and "permute" not in skip:
-        return values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+    if ARCHITECTURES[config.model_type] == "llama" and re.search(r"[qk]_proj", name) and "permute" not in skip:
+        return values.reshape(-1, 2, _head_width(config) // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
     if config.model_type != "qwen3_5_text":
         return values
     if name.endswith("norm.weight"):
@@ -100,8 +107,12 @@ def _tile_value_heads(name, values, config):
     return rows.T if "out_proj" in name else rows
 
 
+def _head_width(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def _describe_text(writer, config, whole):
-    head = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    head = _head_width(config)
     rope = config.rope_parameters
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -114,6 +125,9 @@ def _describe_text(writer, config, whole):
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_rope_dimension_count(int(head * rope.get("partial_rotary_factor", 1)))
+    if config.model_type == "mixtral":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
     if "mrope_section" in rope:
         writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
     if config.model_type == "qwen3_vl_text":

@@ -38,6 +38,9 @@ fn opening(report: &Report) -> String {
             out += &labelled("Fix", &cause.fix);
         }
         out.extend(explanation.step.iter().map(|step| format!("\n{}", labelled("Step", &step.summary))));
+        out.extend(
+            report.details.hypotheses.iter().map(|one| format!("\n{}", labelled("Your guess", &one.sentence()))),
+        );
     }
     if let Some(finding) = sentences::finding(report) {
         // Only the first line is prose. The others are tokens, lined up.

@@ -12,6 +12,30 @@ pub struct Details {
     pub causes: Vec<CauseDetails>,
     pub step: StepDetails,
     pub steps: Steps,
+    /// One for each `--hypothesis`.
+    pub hypotheses: Vec<Tested>,
+}
+
+/// How one of the user's own hypotheses fared.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Tested {
+    pub name: String,
+    /// Whether it passed the proof, and so is among the causes.
+    pub proved: bool,
+    /// The share of the wrong steps' squared error that it takes away.
+    pub explained: f64,
+}
+
+impl Tested {
+    pub fn new(name: String, proved: bool, explained: f64) -> Self {
+        Self { name, proved, explained }
+    }
+
+    pub(crate) fn sentence(&self) -> String {
+        let outcome = if self.proved { "is proved" } else { "is not proved" };
+        format!("{} {outcome}: it explains {} of the error.", self.name, crate::words::share(self.explained))
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize)]
@@ -22,6 +46,8 @@ pub struct CauseDetails {
     /// The module's path.
     pub site: Option<String>,
     pub source: Option<SourceLine>,
+    /// Those at which the steps end that have it. Empty for a mistake in the ids or positions.
+    pub taps: Vec<Tap>,
 }
 
 /// A line of the model's code.
@@ -42,6 +68,9 @@ pub struct StepDetails {
     pub site: Option<String>,
     /// The pattern of its channels, heads or experts, in words.
     pub shape: Option<String>,
+    /// The factor that was fitted to each channel of that module, if the pattern is one of channels.
+    #[serde(skip)]
+    pub gains: Vec<f32>,
 }
 
 /// Steps, each named by the tap that it ends at.
@@ -78,6 +107,7 @@ struct Explained<'a> {
     causes: Vec<Joined<&'a Cause, CauseDetails>>,
     step: Option<Joined<&'a Step, &'a StepDetails>>,
     steps: &'a Steps,
+    hypotheses: &'a [Tested],
 }
 
 /// The fields that the derived code writes.
@@ -86,13 +116,14 @@ struct Own<'a>(#[serde(serialize_with = "Report::serialize")] &'a Report);
 
 impl Serialize for Report {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Details { causes: details, step, steps } = &self.details;
+        let Details { causes: details, step, steps, hypotheses } = &self.details;
         let joined = |(index, first)| Joined { first, second: details.get(index).cloned().unwrap_or_default() };
         let explained = self.explanation.as_ref().map(|explanation| Explained {
             cause: explanation.cause.iter().enumerate().map(joined).next(),
             causes: explanation.causes.iter().enumerate().map(joined).collect(),
             step: explanation.step.as_ref().map(|first| Joined { first, second: step }),
             steps,
+            hypotheses,
         });
         Joined { first: Own(self), second: explained }.serialize(serializer)
     }

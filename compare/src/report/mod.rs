@@ -16,7 +16,7 @@ use layerbisect_dump::{Precision, Stage, Tap};
 use serde::Serialize;
 
 pub use advice::Advice;
-pub use details::{CauseDetails, Details, SourceLine, StepDetails, Steps};
+pub use details::{CauseDetails, Details, SourceLine, StepDetails, Steps, Tested};
 pub(crate) use experts::RoutedRow;
 pub use experts::{ByExpert, ExpertRows};
 pub use floor::{FloorSource, TapFloor};

@@ -1,5 +1,6 @@
 //! Whether a mistake may be named. [`Claim`] has one test for each row of the table in `docs/explain.md`, in its order.
 
+mod gains;
 mod rounding;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use layerbisect_dump::Site;
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Parameter};
 use crate::residuals::{Noise, Projection, Residuals};
+pub use gains::proved_gains;
 use thresholds::*;
 
 /// That the port makes one mistake in some steps, besides the `others`.

@@ -1,5 +1,6 @@
 //! Puts a finding into words.
 
+use itertools::Itertools;
 use layerbisect_compare::{Cause, CauseDetails, CauseValue};
 use layerbisect_dump::Site;
 
@@ -11,8 +12,8 @@ use crate::search::Finding;
 /// A cause, as the report holds it.
 #[derive(Clone)]
 pub struct Worded {
-    pub(super) cause: Cause,
-    pub(super) details: CauseDetails,
+    pub(crate) cause: Cause,
+    pub(crate) details: CauseDetails,
 }
 
 /// A mistake that was recognised in ids or positions, which leave nothing unexplained.
@@ -22,6 +23,15 @@ pub fn exact_cause(candidate: &Candidate, evidence: &str) -> Worded {
 
 /// `all` are the mistakes that were found, this one among them.
 pub fn replayed_cause(residuals: &Residuals, finding: &Finding, all: &Candidates) -> Worded {
+    let mut worded = with_evidence(residuals, finding, all);
+    worded.details.taps = finding.steps.iter().map(|&step| residuals.step(step).to).collect();
+    if finding.candidate.hypothesis.traits.is_users {
+        worded.cause.layers = worded.details.taps.iter().filter_map(|tap| tap.site.layer()).dedup().collect();
+    }
+    worded
+}
+
+fn with_evidence(residuals: &Residuals, finding: &Finding, all: &Candidates) -> Worded {
     let Finding { candidate, steps } = finding;
     let (others, tap) = (all.other_than(candidate), residuals.step(steps[0]).to);
     let projection = residuals.project(steps, all, &others, Noise::Healthy);

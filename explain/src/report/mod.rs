@@ -3,29 +3,25 @@
 mod causes;
 mod next;
 mod repro;
+mod rows;
 mod verdict;
 mod wrong_step;
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use anyhow::Result;
-use layerbisect_compare::{ByExpert, Cause, Explanation, Report, Verdict};
+use layerbisect_compare::{Cause, Explanation, Report, Tested, Verdict};
 use layerbisect_dump::Tap;
 use layerbisect_dump::words::some_of;
 
 pub use causes::{Worded, exact_cause};
 pub use repro::Repro;
 
+use crate::exact::ExactCauses;
+use crate::hypothesis::{Candidate, Candidates, Hypothesis, Setting};
 use crate::port::Port;
 use crate::search::Diagnosis;
-
-/// What was recognised in the ids and positions, which have no noise and need no replay.
-#[derive(Default)]
-pub struct ExactCauses {
-    pub causes: Vec<(Tap, Worded)>,
-    /// Mistakes that would each give the port's ids, where none could be singled out.
-    pub rivals: Vec<String>,
-}
 
 /// Whether replays can add anything to compare's report. They can't to a match, or to a dump that was taken wrongly.
 pub fn needs_replays(report: &Report) -> bool {
@@ -62,10 +58,12 @@ impl Diagnosis<'_> {
         self.list_steps(report, first_wrong.is_some());
         let causes: Vec<Cause>;
         (causes, report.details.causes) = self.causes(exact).into_iter().map(|one| (one.cause, one.details)).unzip();
-        let step = unexplained.and_then(|step| wrong_step::describe(&self.residuals, port, step, &mistakes));
         self.group_by_expert(report, port, first_wrong);
-        let shape = report.experts.as_ref().filter(|experts| step.as_ref().is_some_and(|step| step.tap == experts.tap));
-        report.details.step.shape = shape.and_then(ByExpert::shape);
+        let described =
+            unexplained.and_then(|step| wrong_step::describe(&self.residuals, port, report, step, &mistakes));
+        let (step, details) = described.unzip();
+        report.details.step = details.unwrap_or_default();
+        report.details.hypotheses = self.users_hypotheses(&report.details.steps.wrong);
         let explanation = Explanation { cause: causes.first().cloned(), causes, step };
         report.next = self.next(port, report, &explanation, exact);
         report.explanation = Some(explanation);
@@ -81,6 +79,23 @@ impl Diagnosis<'_> {
     fn group_by_expert(&self, report: &mut Report, port: &Port, first_wrong: Option<usize>) {
         let Some(step) = first_wrong.filter(|&step| report.tap == Some(self.residuals.step(step).to)) else { return };
         report.experts = wrong_step::by_expert(&self.residuals, port, step);
+    }
+
+    /// How each of the user's own hypotheses fares in the wrong steps, or in all if none is wrong.
+    fn users_hypotheses(&self, wrong: &[Tap]) -> Vec<Tested> {
+        let (residuals, all) = (&self.residuals, self.mistakes());
+        let mut steps = self.found.examined.clone();
+        steps.retain(|&step| wrong.is_empty() || wrong.contains(&residuals.step(step).to));
+        let tested = |hypothesis: &Rc<Hypothesis>| {
+            let candidate = Candidate { hypothesis: hypothesis.clone(), setting: Setting::default(), layers: None };
+            let left = residuals.share_left(&steps, &Candidates::of(&candidate), Candidates::HEALTHY);
+            Tested::new(
+                hypothesis.key.split_once(':').unwrap_or_default().1.into(),
+                all.has(&hypothesis.key),
+                (1.0 - left).max(0.0),
+            )
+        };
+        residuals.replays.backend.users_hypotheses().iter().map(tested).collect()
     }
 
     fn list_steps(&self, report: &mut Report, is_any_wrong: bool) {

@@ -3,8 +3,8 @@
 use layerbisect_compare::{Advice, Explanation, Report, Verdict};
 use layerbisect_dump::{Part, Site, Stage};
 
-use super::ExactCauses;
 use super::causes::flag;
+use crate::exact::ExactCauses;
 use crate::port::Port;
 use crate::search::{Diagnosis, Finding};
 
@@ -34,6 +34,10 @@ impl Diagnosis<'_> {
             (Advice::paragraph(compares_advice), self.residuals.replays.backend.hypothesis_noun());
         let has_layer_taps = report.taps.iter().any(|tap| tap.tap.site.layer().is_some());
         match report.verdict {
+            _ if report.details.step.shape.is_some() => format!(
+                "No {hypothesis} reproduces this step, so look at how the port loads, splits and runs that part. \
+                 `--repro DIR` writes the step as a unit test."
+            ),
             _ if explanation.step.is_some() => format!(
                 "No {hypothesis} reproduces this step. `--repro DIR` writes it as a unit test; to narrow it \
                  down, dump {}.",

@@ -1,12 +1,13 @@
 //! Describes a step that no hypothesis explains.
 
-use layerbisect_compare::ByExpert;
+use layerbisect_compare::{ByExpert, Report, StepDetails};
 use layerbisect_dump::words::{ranges, relative_error};
 use layerbisect_dump::{Part, Site};
 use ndarray::{ArrayView2, Axis};
 
 use crate::hypothesis::Candidates;
 use crate::port::Port;
+use crate::proof::proved_gains;
 use crate::proof::thresholds::WRONG_ROW;
 use crate::residuals::{Noise, Residuals, distance, norm, quantile};
 
@@ -20,9 +21,10 @@ const MOST_OF_THE_ERROR: f32 = 0.8;
 pub fn describe(
     residuals: &Residuals,
     port: &Port,
+    report: &Report,
     step: usize,
     mistakes: &Candidates,
-) -> Option<layerbisect_compare::Step> {
+) -> Option<(layerbisect_compare::Step, StepDetails)> {
     let (tap, left) = (residuals.step(step).to, residuals.residual(step, mistakes, Noise::Own)?);
     let rows: Vec<usize> = (0..left.rows.len()).filter(|&row| left.rows[row] > WRONG_ROW).collect();
     let block = block(port, tap.site);
@@ -45,7 +47,30 @@ pub fn describe(
             if channels.is_empty() { "across the channels".into() } else { format!("in channels {}", list(&channels)) }
         ),
     };
-    Some(layerbisect_compare::Step { tap, block: block.map(str::to_owned), error, noise, rows, channels, summary })
+    let present = left.rows.iter().position(|error| !error.is_nan()).unwrap_or(0)..left.rows.len();
+    summary
+        .extend(super::rows::pattern(tap, &rows, present, &report.layout).map(|rows| format!(" It is wrong {rows}.")));
+
+    let mut details = StepDetails::default();
+    let module_of = |block| residuals.replays.backend.module_of(step, block);
+    if let Some(shape) = report.experts.as_ref().filter(|experts| experts.tap == tap).and_then(ByExpert::shape) {
+        summary += &format!(" The error is in {shape}.");
+        (details.site, details.shape) = (module_of(Part::Mlp), Some(shape));
+    } else if let Some((gains, explained)) = proved_gains(residuals, step, mistakes) {
+        let share = (1000.0 * explained).floor() / 10.0;
+        summary += &format!(
+            " In the port, {}. That was fitted on half of those rows, and explains {share}% of the error in the others.",
+            gains.shape
+        );
+        (details.site, details.shape, details.gains) = (Some(gains.site), Some(gains.shape), gains.values);
+    } else {
+        details.site = [("attn", Part::Attn), ("mlp", Part::Mlp)]
+            .into_iter()
+            .find(|(name, _)| block == Some(name))
+            .and_then(|(_, part)| module_of(part));
+    }
+    let block = block.map(str::to_owned);
+    Some((layerbisect_compare::Step { tap, block, error, noise, rows, channels, summary }, details))
 }
 
 /// The step's own relative errors, grouped by expert. `None` unless the step is one layer of a mixture.

@@ -132,6 +132,14 @@ impl<'a> Residuals<'a> {
         self.measured.borrow_mut().entry(key).or_insert_with(measure).clone()
     }
 
+    /// What is left beside any output of the step, in units of the noise that the step has with these mistakes.
+    pub fn residual_beside(&self, step: usize, output: &Matrix, mistakes: &Candidates) -> Option<Residual> {
+        let replay = self.replay_with(step, mistakes, Noise::Own, budget::draws_for_rows(self.step(step)))?;
+        let exact = Rc::new(output.clone());
+        (exact.dim() == replay.exact.dim()).then_some(())?;
+        Some(self.evidence(step)?.residual(&Replay { exact, ..replay }))
+    }
+
     /// Whether the port is nearer to the mistakes `with` than to `without`.
     pub fn project(&self, steps: &[usize], with: &Candidates, without: &Candidates, noise: Noise) -> Projection {
         let of_step = |&step: &usize| {

@@ -53,6 +53,10 @@ pub struct Cli {
     #[arg(long, value_name = "DIR", help_heading = "Explain")]
     pub repro: Option<PathBuf>,
 
+    /// Test your own guess: a Python file whose apply(model) makes the mistake, or an edited checkpoint; can be repeated
+    #[arg(long, value_name = "FILE|FOLDER", help_heading = "Explain")]
+    pub hypothesis: Vec<PathBuf>,
+
     /// Let transformers run the checkpoint's own Python code
     #[arg(long, help_heading = "Explain")]
     pub trust_remote_code: bool,

@@ -14,6 +14,9 @@ use crate::cli::Cli;
 use crate::models::Model;
 
 pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
+    for path in &cli.hypothesis {
+        ensure!(path.exists(), "--hypothesis {}: there is no such file or folder", path.display());
+    }
     let pair = Pair::open(reference, ours, &cli.compare)?;
     let mut report = compare(&pair, &cli.compare)?;
     report.explanation = Some(Explanation::default());
@@ -34,13 +37,16 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
     let checkpoint = cli.model.checkpoint(manifest).map_err(blamed)?;
     let config = checkpoint.config().map_err(blamed)?;
     let runs_its_own_code = cli.trust_remote_code && config.has("auto_map");
-    let is_ours = !runs_its_own_code && Model::has_family(&config.need::<String>("model_type").map_err(blamed)?);
+    let is_ours = !runs_its_own_code
+        && cli.hypothesis.is_empty()
+        && Model::has_family(&config.need::<String>("model_type").map_err(blamed)?);
     let loading = Loading {
         model: checkpoint.name,
         weights: cli.model.weights_like(manifest),
         device: crate::device::name(cli.model.device),
         weight_budget: cli.model.weight_budget,
         trust_remote_code: cli.trust_remote_code,
+        hypotheses: cli.hypothesis.clone(),
     };
 
     match is_ours.then(|| cli.model.load(manifest)) {
@@ -49,6 +55,10 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
             report.notices.extend(findings.map(|finding| format!("In the engine's weights, {finding}.")));
             if has_work(&mut report, repro.as_ref()) {
                 native::explain(&model, &pair, &mut report, repro.as_ref())?;
+                drop(model);
+                if has_unexplained_step(&report) {
+                    worker::second_look(&loading, &pair, &mut report);
+                }
             }
         }
         // transformers may know a setting of this family that we don't. If it fails too, our own reason is the clearer.
@@ -70,6 +80,12 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
         None => {}
     }
     emit(&report, &cli.compare)
+}
+
+/// NaN and Inf don't count, since any edit would fit them.
+fn has_unexplained_step(report: &Report) -> bool {
+    let step = report.explanation.as_ref().and_then(|explanation| explanation.step.as_ref());
+    step.is_some_and(|step| report.tap_report(step.tap).is_none_or(|tap| tap.first_non_finite().is_none()))
 }
 
 /// Says so where `--repro` will have nothing to write.

@@ -10,3 +10,4 @@ _FIXTURES = (CHECKOUT or _PACKAGE) / "fixtures"
 MODEL = _FIXTURES / "models" / "minicpmv4_7"
 PICTURE = _FIXTURES / "default" / "picture.png"
 PROMPT = _FIXTURES / "default" / "prompt.txt"
+NAME = "built-in"  # of the model, in a manifest

@@ -12,7 +12,7 @@ from .families.base import accepted
 from .model import Model
 from .prompt import Prompt
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Calls:
@@ -72,7 +72,7 @@ class Calls:
 
     def _finish(self, rows: int, output: Any) -> Any:
         if not self.earlier_rows:
-            caches = {name: output[name] for name in _CACHE_NAMES if name in output}
+            caches = {name: output[name] for name in CACHE_NAMES if name in output}
             self._cache = dict(list(accepted(self.model.language.forward, caches).items())[:1])
         used = None if self.earlier_rows else self._used_positions
         self.positions = self._counting_on(rows) if used is None else used.reshape(-1, rows)[-3:].expand(3, -1)

@@ -39,7 +39,7 @@ class Checkpoint:
 def find_checkpoint(model: str | None, with_code: bool) -> Checkpoint:
     if model is None:
         notice("no MODEL: using the built-in tiny MiniCPM-V 4.7, whose weights are random")
-        name, folder = "built-in", builtin.MODEL
+        name, folder = builtin.NAME, builtin.MODEL
     elif Path(model).is_dir():
         name, folder = str(Path(model).resolve()), Path(model)
     elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not Path(model).exists():

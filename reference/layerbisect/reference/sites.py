@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._layers import blocks
+from .._layers import blocks, side_by_side
 
 Visit = Callable[[Tensor], Tensor | None]  # is shown a tensor, and may give another to take its place
 
@@ -25,13 +25,11 @@ class Site:
 
     def rows(self, tensor: Tensor) -> Tensor:
         """Rows x width. Several residual streams lie side by side in a row, wherever the model keeps them."""
-        if self._has_streams(tensor):
-            return (tensor[0] if len(tensor) == 1 else tensor[:, 0].transpose(0, 1)).flatten(1)
-        return tensor.flatten(0, -2)
+        return (side_by_side(tensor) if self.is_text else tensor).flatten(0, -2)
 
     def shaped(self, rows: Tensor, like: Tensor) -> Tensor:
         """The inverse of `rows`: gives them the layout, type and device of the model's own tensor."""
-        if self._has_streams(like) and len(like) > 1:
+        if self.is_text and like.ndim == 4 and len(like) > 1:
             rows = rows.unflatten(1, (len(like), -1)).transpose(0, 1)
         return rows.reshape(like.shape).to(like)
 
@@ -60,10 +58,6 @@ class Site:
         else:
             handle = self.module.register_forward_hook(after)
         return handle
-
-    def _has_streams(self, tensor: Tensor) -> bool:
-        """Such a tensor is batch x rows x streams x hidden, or streams x batch x rows x hidden."""
-        return self.is_text and tensor.ndim == 4
 
 
 def find_sites(tower: Sequence[Any], passes: Sequence[Any], decoder: Any, head: Any) -> dict[str, Site]:

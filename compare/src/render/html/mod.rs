@@ -2,6 +2,7 @@
 
 mod chart;
 mod data;
+mod gains;
 mod panels;
 mod summary;
 mod thumbnails;

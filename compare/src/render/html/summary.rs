@@ -3,6 +3,7 @@
 use layerbisect_dump::Stage;
 use maud::{Markup, html};
 
+use super::gains;
 use crate::render::{gate, printable, sentences};
 use crate::words::{self, some_of, tap_list};
 use crate::{Cause, Report, SourceLine, Status};
@@ -21,6 +22,8 @@ pub(super) fn opening(report: &Report) -> Markup {
             (ruling(report))
             dl {
                 @if let Some(step) = &explanation.step { (advice("Step", &step.summary)) }
+                @if !report.details.step.gains.is_empty() { dt { "Gains" } dd { (gains::render(&report.details.step.gains)) } }
+                @for one in &report.details.hypotheses { (fact("Your guess", &one.sentence())) }
                 @if let Some(finding) = sentences::finding(report) { (seen(finding)) }
                 @if let Some(capture) = &report.capture { (fact("Capture", capture)) }
                 (advice("Next", &report.next))

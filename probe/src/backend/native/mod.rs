@@ -45,6 +45,7 @@ pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&R
     if recognised.is_empty() {
         exact.rivals.extend(readings.iter().filter_map(|reading| Some(reading.last()?.injection.fault.id.into())));
     }
+    exact.describe_the_rest(port, report, &|ids| model.tokenizer.decode(ids));
     diagnosis.write_into(report, port, &exact, repro)?;
     if diagnosis.has_unexplained_step() && !reproduces_reference(model, pair, report)? {
         let advice = "pass the checkpoint that made REF as MODEL";

@@ -22,11 +22,20 @@ pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
         text,
         around: (first..).zip(lines).collect(),
     });
+    let is_users = kind == "user";
     Hypothesis {
         key: key.into(),
         parameter,
         forms: Vec::new(),
-        traits: Traits { plainness, ..Traits::default() },
-        wording: Wording { id: kind, what, fix, program: Some("reference".into()), site, source, ..Wording::default() },
+        traits: Traits { plainness, is_users, ..Traits::default() },
+        wording: Wording {
+            id: kind,
+            what,
+            fix,
+            program: (!is_users).then(|| "reference".into()),
+            site,
+            source,
+            ..Wording::default()
+        },
     }
 }

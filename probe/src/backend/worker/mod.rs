@@ -4,6 +4,7 @@ mod hypotheses;
 mod opening;
 mod process;
 mod protocol;
+mod second_look;
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
@@ -11,9 +12,9 @@ use std::rc::Rc;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use layerbisect_compare::{Pair, Report, Side};
-use layerbisect_dump::Tap;
+use layerbisect_dump::{Part, Tap};
 use layerbisect_explain::{
-    Backend, Candidates, Draw, ExactCauses, Hypothesis, Matrix, NearTie, Observed, Port, Repro, Scoped, Step,
+    Backend, Candidates, Draw, ExactCauses, Gains, Hypothesis, Matrix, NearTie, Observed, Port, Repro, Scoped, Step,
     StepInputs, diagnose,
 };
 use ndarray::{Axis, concatenate};
@@ -22,17 +23,31 @@ use crate::progress;
 use process::Process;
 pub use protocol::Loading;
 use protocol::{Answer, Offer, Request, StepOutline};
+pub use second_look::second_look;
 
 /// Adds the explanation to compare's report. If the worker fails, the report stays as it was.
 pub fn explain(loading: &Loading, pair: &Pair, report: &mut Report, repro: Option<&Repro>) -> Result<()> {
+    explain_steps(loading, pair, report, repro, &|_| true)
+}
+
+/// Examines only the steps that end at a tap that `is_wanted`.
+fn explain_steps(
+    loading: &Loading,
+    pair: &Pair,
+    report: &mut Report,
+    repro: Option<&Repro>,
+    is_wanted: &dyn Fn(Tap) -> bool,
+) -> Result<()> {
     let (port, progress) = (Port::new(pair, Side::Ours, report)?, progress::bar("replay", 0));
     progress.set_message("loading the model in transformers");
     progress.enable_steady_tick(std::time::Duration::from_millis(250));
-    let worker = Worker::start(&port, loading)?;
+    let worker = Worker::start(&port, loading, is_wanted)?;
     let diagnosis = diagnose(&worker, report, &progress);
     let mut explained = report.clone();
     if worker.error.borrow().is_none() {
-        diagnosis.write_into(&mut explained, &port, &ExactCauses::default(), repro)?;
+        let mut exact = ExactCauses::default();
+        exact.describe_the_rest(&port, report, &|ids| worker.text(ids));
+        diagnosis.write_into(&mut explained, &port, &exact, repro)?;
     }
     if let Some(error) = worker.error.take() {
         return Err(error);
@@ -46,8 +61,8 @@ struct Worker<'a> {
     port: &'a Port<'a>,
     process: RefCell<Process>,
     steps: Vec<Step>,
-    /// For each step, whether it picks the best of some scores.
-    chooses: Vec<bool>,
+    outlines: Vec<StepOutline>,
+    users: Vec<Rc<Hypothesis>>,
     reproduces: Vec<OnceCell<bool>>,
     hypotheses: RefCell<HashMap<String, Rc<Hypothesis>>>,
     /// The first thing that went wrong with the healthy model.
@@ -57,10 +72,12 @@ struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    fn start(port: &'a Port<'a>, loading: &Loading) -> Result<Self> {
+    fn start(port: &'a Port<'a>, loading: &Loading, is_wanted: &dyn Fn(Tap) -> bool) -> Result<Self> {
         let mut process = Process::start()?;
-        process.send(&opening::opening(port, loading))?;
-        let Answer::Steps(outlines) = answer(&mut process, port)? else { bail!("the worker gave no steps") };
+        process.send(&opening::opening(port, loading, is_wanted))?;
+        let Answer::Opened { steps: outlines, users } = answer(&mut process, port)? else {
+            bail!("the worker gave no steps")
+        };
         let step = |outline: &StepOutline| {
             let to = tap(&outline.to)?;
             Ok(Step {
@@ -72,27 +89,53 @@ impl<'a> Worker<'a> {
                 cost: outline.cost,
             })
         };
-        Ok(Self {
+        let mut worker = Self {
             port,
             process: RefCell::new(process),
             steps: outlines.iter().map(step).collect::<Result<_>>()?,
-            chooses: outlines.iter().map(|outline| outline.chooses).collect(),
             reproduces: outlines.iter().map(|_| OnceCell::new()).collect(),
             hypotheses: RefCell::default(),
             failure: OnceCell::new(),
             error: RefCell::default(),
-        })
+            users: Vec::new(),
+            outlines,
+        };
+        worker.users = worker.scoped(users).into_iter().map(|scoped| scoped.hypothesis).collect();
+        Ok(worker)
+    }
+
+    fn scoped(&self, offers: Vec<Offer>) -> Vec<Scoped> {
+        let mut known = self.hypotheses.borrow_mut();
+        let scoped = |Offer { key, layers, described }| {
+            if let Some(edit) = described {
+                known.insert(key.clone(), Rc::new(hypotheses::hypothesis(&key, edit, self.port.ids.len())));
+            }
+            Some(Scoped { hypothesis: known.get(&key)?.clone(), layers })
+        };
+        offers.into_iter().filter_map(scoped).collect()
+    }
+
+    /// Empty for ids that the tokenizer doesn't have.
+    fn text(&self, ids: &[i64]) -> String {
+        match self.ask(&Request::Text { ids: ids.into() }, Candidates::HEALTHY) {
+            Some(Answer::Text(text)) => text,
+            _ => String::new(),
+        }
     }
 
     /// `None` if the request can't be met. With `mistakes` that is to be expected, and not worth a word.
     fn ask(&self, request: &Request, mistakes: &Candidates) -> Option<Answer> {
-        let process = &mut *self.process.borrow_mut();
-        let answer = self.unless_stopped(|| process.send(request).and_then(|()| answer(process, self.port)))?;
+        let answer = self.exchange(request)?;
         let Answer::Failed(reason) = answer else { return Some(answer) };
         if mistakes.0.is_empty() {
             _ = self.failure.set(reason);
         }
         None
+    }
+
+    fn exchange(&self, request: &Request) -> Option<Answer> {
+        let process = &mut *self.process.borrow_mut();
+        self.unless_stopped(|| process.send(request).and_then(|()| answer(process, self.port)))
     }
 
     fn ask_for_matrix(&self, request: &Request, mistakes: &Candidates) -> Option<Matrix> {
@@ -151,17 +194,14 @@ impl Backend for Worker<'_> {
     }
 
     fn hypotheses(&self, step: usize) -> Vec<Scoped> {
-        let Some(Answer::Hypotheses(offers)) = self.ask(&Request::Hypotheses { step }, Candidates::HEALTHY) else {
-            return Vec::new();
-        };
-        let mut known = self.hypotheses.borrow_mut();
-        let scoped = |Offer { key, layers, described }| {
-            if let Some(edit) = described {
-                known.insert(key.clone(), Rc::new(hypotheses::hypothesis(&key, edit, self.port.ids.len())));
-            }
-            Some(Scoped { hypothesis: known.get(&key)?.clone(), layers })
-        };
-        offers.into_iter().filter_map(scoped).collect()
+        match self.ask(&Request::Hypotheses { step }, Candidates::HEALTHY) {
+            Some(Answer::Hypotheses(offers)) => self.scoped(offers),
+            _ => Vec::new(),
+        }
+    }
+
+    fn users_hypotheses(&self) -> Vec<Rc<Hypothesis>> {
+        self.users.clone()
     }
 
     fn hypothesis_noun(&self) -> &'static str {
@@ -175,10 +215,20 @@ impl Backend for Worker<'_> {
     }
 
     fn near_ties(&self, step: usize, mistakes: &Candidates, noise: Draw) -> Option<Vec<NearTie>> {
-        self.chooses[step].then_some(())?;
+        self.outlines[step].chooses.then_some(())?;
         let request = Request::NearTies { step, mistakes: texts(mistakes), draw: drawn(noise), reach: NearTie::REACH };
         let rows = self.ask_for_matrix(&request, mistakes)?;
         Some(rows.outer_iter().map(|row| NearTie { margin: row[0], flip_error: row[1] }).collect())
+    }
+
+    fn fit_gains(&self, step: usize, mistakes: &Candidates, rows: &[usize]) -> Option<Gains> {
+        let request = Request::Gains { step, mistakes: texts(mistakes), rows: rows.into() };
+        let Answer::Gains { site, shape, values, matrix } = self.exchange(&request)? else { return None };
+        Some(Gains { site, shape, values, replay: self.unless_stopped(|| self.process.borrow().read_matrix(matrix))? })
+    }
+
+    fn module_of(&self, step: usize, block: Part) -> Option<String> {
+        self.outlines[step].blocks.get(&block.to_string()).cloned()
     }
 
     fn inputs(&self, step: usize) -> StepInputs {

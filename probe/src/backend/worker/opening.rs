@@ -9,7 +9,7 @@ use layerbisect_explain::Port;
 use super::protocol::{Loading, Opening, VERSION};
 use crate::run::read_positions;
 
-pub fn opening<'a>(port: &'a Port, loading: &'a Loading) -> Opening<'a> {
+pub fn opening<'a>(port: &'a Port, loading: &'a Loading, is_wanted: &dyn Fn(Tap) -> bool) -> Opening<'a> {
     let (pair, reference) = (port.pair, port.pair.dump(Side::Reference));
     let manifest = reference.manifest();
     let has_positions = if port.has_own_positions { Side::Ours } else { Side::Reference };
@@ -33,7 +33,7 @@ pub fn opening<'a>(port: &'a Port, loading: &'a Loading) -> Opening<'a> {
         decode_ids: &port.decode_ids,
         positions: read_positions(pair.dump(has_positions), port.ids.len(), port.decode_ids.len()).ok().flatten(),
         has_own_positions: port.has_own_positions,
-        ends: port.step_ends().collect(),
+        ends: port.step_ends().filter(|&tap| is_wanted(tap)).collect(),
         ours: sizes(port, Side::Ours),
         reference: sizes(port, Side::Reference),
         chosen: argmax_of(Side::Ours)

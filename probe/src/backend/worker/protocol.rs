@@ -19,9 +19,11 @@ pub struct Loading {
     /// In megabytes.
     pub weight_budget: u32,
     pub trust_remote_code: bool,
+    /// The user's own.
+    pub hypotheses: Vec<PathBuf>,
 }
 
-/// The first message. The answer is [`Answer::Steps`].
+/// The first message. The answer is [`Answer::Opened`].
 #[derive(Serialize)]
 pub struct Opening<'a> {
     pub protocol: u32,
@@ -59,6 +61,10 @@ pub enum Request {
     Replay { step: usize, mistakes: Vec<String>, draw: Option<Draw> },
     /// Answered by a matrix with the margin and the flip's error of each row.
     NearTies { step: usize, mistakes: Vec<String>, draw: Draw, reach: f32 },
+    /// Answered by [`Answer::Gains`], with the step's output under them as the matrix.
+    Gains { step: usize, mistakes: Vec<String>, rows: Vec<usize> },
+    /// Answered by [`Answer::Text`].
+    Text { ids: Vec<i64> },
     /// Our answer to [`Answer::Fetch`]: the matrix is in the file.
     Fetched { shape: [usize; 2] },
 }
@@ -72,11 +78,21 @@ pub struct Draw {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
-    Steps(Vec<StepOutline>),
+    Opened {
+        steps: Vec<StepOutline>,
+        users: Vec<Offer>,
+    },
     Reproduces(bool),
     Hypotheses(Vec<Offer>),
     /// The shape of the one that is in the file.
     Matrix([usize; 2]),
+    Gains {
+        site: String,
+        shape: String,
+        values: Vec<f32>,
+        matrix: [usize; 2],
+    },
+    Text(String),
     /// The worker needs a tap of a dump before it can answer.
     Fetch {
         is_ours: bool,
@@ -97,6 +113,8 @@ pub struct StepOutline {
     pub cost: f64,
     /// Whether it picks the best of some scores.
     pub chooses: bool,
+    /// The paths of the `attn` and `mlp` blocks of the layer that it ends in.
+    pub blocks: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]

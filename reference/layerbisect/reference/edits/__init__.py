@@ -3,7 +3,11 @@
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from ..calls import CACHE_NAMES
 from ..model import Model
 from .edit import Choice, Edit, Fault, Offset, Rows, Scale, Source
 from .kinds import MAKERS, OFFERS
@@ -16,8 +20,10 @@ from .trials import without_failing_values
 
 __all__ = ["Choice", "Edit", "Fault", "Offset", "Rows", "Scale", "Source", "applied", "derive", "user_edit"]
 
+_IN_DECODING = "decode"  # before the key of any other edit
 
-def derive(model: Model, run: Callable[[], None], is_inside: Callable[[], bool]) -> list[tuple[Edit, frozenset[int]]]:
+
+def derive(model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool) -> list[tuple[Edit, frozenset[int]]]:
     """Each edit that can act in a step, with the step's layers in which it can.
 
     `run` replays the step, and `is_inside` says whether it is now between the step's taps. The first and last replays
@@ -32,17 +38,29 @@ def derive(model: Model, run: Callable[[], None], is_inside: Callable[[], bool])
             return False
         return True
 
-    offers = Offers(Trace(model, run, is_inside))
+    offers = Offers(Trace(model, run, is_inside), is_decoding)
     for offer in OFFERS:
         offer(offers)
     tried = [(without_failing_values(edit, layers, runs), layers) for edit, layers in offers.found.values()]
     run()
-    return [(edit, layers) for edit, layers in tried if edit]
+    found = [(edit, layers) for edit, layers in tried if edit]
+    if not is_decoding:
+        return found
+    # Decode steps are searched after a healthy prompt. Only a window or a wrap can spare that without being told to.
+    by_rows = [(edit, layers) for edit, layers in found if isinstance(edit.parameter, Rows)]
+    return by_rows + [(_only_in_decoding(edit), layers) for edit, layers in found]
+
+
+def _only_in_decoding(edit: Edit) -> Edit:
+    what, fix = f"{edit.what}, in decode steps only", f"{edit.fix} The prompt's code has it right."
+    return replace(edit, key=f"{_IN_DECODING}:{edit.key}", what=what, fix=fix, plainness=edit.plainness + 1)
 
 
 @contextmanager
 def applied(model: Model, faults: Sequence[Fault]) -> Iterator[None]:
     """The model makes these mistakes in every forward within the block. Enter it after `Model.at`, unless in f32."""
+    late = [replace(fault, key=fault.target) for fault in faults if fault.kind == _IN_DECODING]
+    faults = [fault for fault in faults if fault.kind != _IN_DECODING]
     for fault in faults:
         if fault.kind not in MAKERS:
             like = difflib.get_close_matches(fault.kind, MAKERS, n=1)
@@ -56,4 +74,14 @@ def applied(model: Model, faults: Sequence[Fault]) -> Iterator[None]:
         for fault in faults:
             if not fault.kind.startswith(("user", "config")):
                 MAKERS[fault.kind](patches, fault)
+        if late:
+            with applied(model, late):  # one that names nothing is refused now
+                pass
+            patches.wrap(model.language, partial(_while_decoding, model, late))
         yield
+
+
+def _while_decoding(model: Model, faults: list[Fault], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_given_a_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
+    with applied(model, faults if is_given_a_cache else []):
+        return forward(*args, **kwargs)

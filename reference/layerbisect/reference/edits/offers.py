@@ -19,8 +19,8 @@ class Wording:
 
 
 class Offers:
-    def __init__(self, trace: Trace) -> None:
-        self.trace, self.places = trace, trace.places
+    def __init__(self, trace: Trace, is_decoding: bool) -> None:
+        self.trace, self.places, self.is_decoding = trace, trace.places, is_decoding
         self.found: dict[str, tuple[Edit, frozenset[int]]] = {}
 
     def add(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers.video_utils import VideoMetadata
 
 from .. import template
@@ -29,6 +30,8 @@ class VisionFamily(Family):
             inputs.pop(unused, None)
         if not (request.pictures or request.video):
             return Prompt(ids, torch.zeros_like(ids, dtype=torch.bool))
+        # A few processors give bf16.
+        inputs = tree_map_only(Tensor, lambda value: value.float() if value.is_floating_point() else value, inputs)
         pixels = [inputs[key] for key in ("pixel_values", "pixel_values_videos") if key in inputs]
         is_image = self.image_rows(ids)
         prompt = Prompt(ids, is_image, inputs, torch.cat(pixels, self.patch_axis) if pixels else None)
@@ -58,6 +61,8 @@ class VisionFamily(Family):
 
     def raw_placeholder(self, kind: str) -> tuple[str, str]:
         """The token that stands for an `image` or a `video`, and the text that --raw adds where it is missing."""
+        if not accepted(type(self.processor).__init__, {"chat_template": None}):
+            return "", ""  # a processor from before chat templates puts the picture in by itself
         token = (kind == "image" and getattr(self.processor, "boi_token", None)) or getattr(
             self.processor, f"{kind}_token"
         )

@@ -2,8 +2,9 @@
 
 from dataclasses import asdict
 from functools import lru_cache, partial
+from pathlib import Path
 
-from ..edits import Choice, Edit, Fault, Offset, Rows, Scale, applied, derive
+from ..edits import Choice, Edit, Fault, Offset, Rows, Scale, applied, derive, user_edit
 from ..model import Model
 from .channel import Message
 from .run import Mistakes
@@ -11,22 +12,27 @@ from .steps import Step
 
 
 class Hypotheses:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, users: list[Path]) -> None:
         self._model = model
         self._edits: dict[str, Edit] = {}
         # The same text must give the same object, by which a step remembers its last exact run.
         self.mistakes = lru_cache(8)(self._mistakes)
+        self.users = [self._offer(user_edit(path), frozenset()) for path in users]
+        for offer in self.users:
+            with applied(model, [Fault(offer["key"])]):  # one that can't be made is the user's to mend, now
+                pass
 
     def of(self, step: Step) -> list[Message]:
-        """Plainest first. Each is described once: after that, its key and layers will do."""
-        found = derive(self._model, step.rehearse, lambda: step.stage.is_inside)
-        messages = []
-        for edit, layers in sorted(found, key=lambda each: each[0].plainness):
-            message: Message = {"key": edit.key, "layers": sorted(layers) if edit.stack else None}
-            if self._edits.setdefault(edit.key, edit) is edit:
-                message["described"] = _described(edit)
-            messages.append(message)
-        return messages
+        """Plainest first."""
+        found = derive(self._model, step.rehearse, lambda: step.stage.is_inside, step.plan.decode)
+        return [*self.users, *(self._offer(*each) for each in sorted(found, key=lambda each: each[0].plainness))]
+
+    def _offer(self, edit: Edit, layers: frozenset[int]) -> Message:
+        """Each is described once: after that, its key and layers will do."""
+        message: Message = {"key": edit.key, "layers": sorted(layers) if edit.stack else None}
+        if self._edits.setdefault(edit.key, edit) is edit:
+            message["described"] = _described(edit)
+        return message
 
     def _mistakes(self, texts: tuple[str, ...]) -> Mistakes:
         faults = list(map(Fault.parse, texts))

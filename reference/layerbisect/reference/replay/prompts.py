@@ -47,8 +47,7 @@ def courses(session: Session, opening: Message, dumps: list[Taps]) -> tuple[Cour
     """
     ids, decode_ids, family = torch.tensor(opening["ids"], dtype=torch.long), opening["decode_ids"], session.family
     has_same_ids = opening["ids"] == opening["reference_ids"]
-    has_pictures = bool(family.image_rows(torch.tensor(opening["reference_ids"], dtype=torch.long)).any())
-    requested = _requested(session, opening) if has_pictures else None
+    requested = _requested(session, opening)
     if not len(ids) or not all(0 <= token < family.vocabulary for token in [*opening["ids"], *decode_ids]):
         return requested and Course(requested, []), None
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..edits.places import places_of
 from .channel import Message
 from .choices import Choice, Choices, by_row
 from .dumps import Taps
@@ -65,6 +66,7 @@ class Step:
             "kind": repr((plan.to.strip("0123456789").rpartition(".")[2], plan.is_text, *map(_kind, modules))),
             "cost": calls * _OVERHEAD + 2.0 * rows * weights,
             "chooses": self._chooses,
+            "blocks": {part: places_of(model).of[site.module].path for part in ("attn", "mlp") if (site := model.sites.get(f"{plan.to.rpartition('.')[0]}.{part}"))},
         }
 
     def reproduces(self, truth: Truth, expected: list[int] | None) -> bool:
@@ -98,14 +100,16 @@ class Step:
         self._run(mistakes, draw, noisy := Choices.keeping(exact_choices))
         margins = [choice.margins(other) for choice, other in zip(exact_choices, noisy.made, strict=True)]
         flipped = self._run(mistakes, None, Choices.flipping([margin < reach for margin in margins]))
-        prompt_rows, rows = len(self.stage.course.prompt.ids), len(exact)
+        errors, prompt_rows, rows = (flipped - exact).norm(dim=1).cpu(), len(self.stage.course.prompt.ids), len(exact)
         if not self.plan.is_text:
             smallest = torch.full([rows], min(float(margin.min()) for margin in margins))
         else:
             smallest = by_row(exact_choices, margins, prompt_rows, prompt_rows + self._decode * rows)
-            if len(self.plan.layers) > 1:  # a later layer passes a flip on to the rows after it
+            # A later layer, or a convolution after the experts, passes a flip on to the rows after it.
+            has_moved = errors > _SAME_ROW * exact.norm(dim=1).cpu()
+            if len(self.plan.layers) > 1 or (has_moved & (smallest[-rows:] >= reach)).any():
                 smallest = smallest.cummin(0).values
-        return torch.stack([smallest[-rows:], (flipped - exact).norm(dim=1).cpu()], 1)
+        return torch.stack([smallest[-rows:], errors], 1)
 
     @property
     def _chooses(self) -> bool:

@@ -13,6 +13,7 @@ from itertools import cycle
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -79,7 +80,7 @@ class _Labels(TorchFunctionMode):
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_sparse]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and torch._C._has_storage(leaf)]
 
 
 def trace(model: Model, weights: Weights, course: Course, keeps_logits: bool) -> Trace:

@@ -20,6 +20,7 @@ class Weights:
 
     def __init__(self, model: Model, budget: int) -> None:
         self._budget = budget
+        model.module.requires_grad_(False)
         self._stored = {weight: weight.data for weight in model.module.parameters() if weight.is_floating_point()}
         self._seeds = {weight: index for index, weight in enumerate(self._stored)}
         self._text = model.text_weights()

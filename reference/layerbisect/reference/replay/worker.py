@@ -1,17 +1,22 @@
 """Answers `probe`'s requests. `probe/src/backend/worker/protocol.rs` lists them."""
 
+import io
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from .. import builtin
 from ..checkpoint import find_checkpoint
 from ..errors import InputError, blame
 from ..options import Options
+from ..record import decode
 from ..session import Session
 from .channel import Channel, Message
 from .dumps import Dump
+from .gains import GainFitter
 from .hypotheses import Hypotheses
 from .noise import Draw
 from .plan import is_of_pictures
@@ -30,7 +35,7 @@ def serve(channel: Channel) -> None:
     """Goes on until `probe` hangs up. An error that the user can mend is sent to it, and ends the work."""
     try:
         worker = Worker(channel, channel.receive())
-        channel.send({"steps": [step.describe() for step in worker.steps]})
+        channel.send({"opened": {"steps": [step.describe() for step in worker.steps], "users": worker.hypotheses.users}})
         while True:
             channel.send(worker.answer(channel.receive()))
     except (InputError, OSError, MemoryError) as error:
@@ -52,11 +57,14 @@ class Worker:
             weight_budget=budget,
             trust_remote_code=opening["trust_remote_code"],
         )
-        self._session = Session(find_checkpoint(opening["model"], options.trust_remote_code), options)
+        name = None if opening["model"] == builtin.NAME else opening["model"]
+        with redirect_stderr(io.StringIO()):  # `probe` has said which model it is
+            checkpoint = find_checkpoint(name, options.trust_remote_code)
+        self._session = Session(checkpoint, options)
         if not all(0 <= token < self._session.family.vocabulary for token in opening["reference_ids"]):
             raise InputError(f"REF is not a dump of {opening['model']}; pass the checkpoint that made it as MODEL")
         self._weights = Weights(self._session.model, budget << 20)
-        self._hypotheses = Hypotheses(self._session.model)
+        self.hypotheses = Hypotheses(self._session.model, list(map(Path, opening["hypotheses"])))
 
         tower, text = courses(self._session, opening, [self._port, self._reference])
         text_stage = self._stage(text)
@@ -68,14 +76,20 @@ class Worker:
                 self.steps.append(Step(tap, stage, self._port, opening["chosen"].get(tap, [])))
 
     def answer(self, request: Message) -> Message:
+        if request["ask"] == "text":
+            known = all(0 <= token < self._session.family.vocabulary for token in request["ids"])
+            return {"text": decode(self._session.family.tokenizer, request["ids"]) if known else ""}
         step = self.steps[request["step"]]
         if request["ask"] == "check":
             return {"reproduces": self._check(step)}
         try:
             with blame(f"the replay of {step.plan.tap} failed"):
                 if request["ask"] == "hypotheses":
-                    return {"hypotheses": self._hypotheses.of(step)}
-                mistakes = self._hypotheses.mistakes(tuple(request["mistakes"]))
+                    return {"hypotheses": self.hypotheses.of(step)}
+                mistakes = self.hypotheses.mistakes(tuple(request["mistakes"]))
+                if request["ask"] == "gains":
+                    found, rows = GainFitter(step, mistakes, request["rows"]).best()
+                    return {"gains": found | self._matrix(rows)}
                 draw = request["draw"] and Draw(**request["draw"])
                 if request["ask"] == "near_ties":
                     return self._matrix(step.near_ties(mistakes, draw, request["reach"]))

@@ -76,7 +76,8 @@ def offer(offers: Offers) -> None:
         if place.stack == "text" and _rotaries(offers.trace.model) and module in trace.layers_with_rope:
             has_planes = any(hasattr(rotary, "mrope_section") for rotary in _rotaries(trace.model))
             # A rope sees only distances, so a shift of all rows changes nothing.
-            rules = [rule for rule in _RULES if rule is not _SHIFTED and (has_planes or not rule.needs_planes)]
+            rules = [rule for rule in _RULES if rule is not _SHIFTED or offers.is_decoding]
+            rules = [rule for rule in rules if has_planes or not rule.needs_planes]
             _offer_rules(offers, module, rules, site="the layer's rope")
 
 

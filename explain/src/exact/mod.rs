@@ -1,0 +1,75 @@
+//! Ids and positions have no noise, so their mistakes need no replay: the difference itself says what happened.
+
+mod ids;
+mod positions;
+
+use layerbisect_compare::{Cause, CauseDetails, CauseValue, Report, Side};
+use layerbisect_dump::{Site, Tap};
+
+use crate::port::Port;
+use crate::report::Worded;
+
+/// What is known of the ids and positions.
+#[derive(Default)]
+pub struct ExactCauses {
+    pub causes: Vec<(Tap, Worded)>,
+    /// Mistakes that would each give the port's ids, where none could be singled out.
+    pub rivals: Vec<String>,
+}
+
+/// A difference in words. No flag makes it.
+struct Description {
+    id: &'static str,
+    value: Option<usize>,
+    /// Completes "The port ...".
+    what: String,
+    fix: &'static str,
+}
+
+impl ExactCauses {
+    /// Describes wrong ids or positions that no cause covers yet. `text` is the tokenizer's text of some ids.
+    pub fn describe_the_rest(&mut self, port: &Port, report: &Report, text: &dyn Fn(&[i64]) -> String) {
+        let has_cause = |site: Site| self.causes.iter().any(|(tap, _)| tap.site == site);
+        if port.ids != port.reference_ids {
+            if !has_cause(Site::Ids) && self.rivals.len() < 2 {
+                let evidence = "That is the whole difference between the two lists of ids.";
+                let described = ids::describe(&port.reference_ids, &port.ids, text);
+                self.causes.extend(described.into_iter().map(|one| (Site::Ids.into(), one.worded(evidence.into()))));
+            }
+        } else if port.has_own_positions && !has_cause(Site::Positions) {
+            let [expected, found] = [Side::Reference, Side::Ours].map(|side| planes(port, side));
+            let rows = expected.len().min(found.len());
+            let wrong = (0..rows).filter(|&row| expected[row] != found[row]).count();
+            let evidence = format!("That gives the port's positions in all {rows} rows, {wrong} of which are wrong.");
+            let described = positions::describe(&expected[..rows], &found[..rows], port.ids.len(), &report.layout);
+            self.causes.extend(described.map(|one| (Site::Positions.into(), one.worded(evidence))));
+        }
+    }
+}
+
+impl Description {
+    fn worded(self, evidence: String) -> Worded {
+        let cause = Cause {
+            id: self.id.into(),
+            value: self.value.map(|value| CauseValue::Integer(value as i64)),
+            layers: Vec::new(),
+            explained: 1.0,
+            what: format!("The port {}.", self.what),
+            evidence,
+            fix: self.fix.into(),
+        };
+        Worded { cause, details: CauseDetails::default() }
+    }
+}
+
+/// Each row's t, h and w, through the prompt and on into the decode steps.
+fn planes(port: &Port, side: Side) -> Vec<[i64; 3]> {
+    let [prompt, decode] =
+        [false, true].map(|decode| port.pair.positions(side, decode).filter(|rows| rows.present.start == 0));
+    let columns =
+        |planes: &ndarray::Array2<i64>| Vec::from_iter(planes.columns().into_iter().map(|at| [at[0], at[1], at[2]]));
+    // A port that dumps positions only while decoding is taken to have the reference's before.
+    let prompt = prompt.or_else(|| port.pair.positions(Side::Reference, false).filter(|rows| rows.present.start == 0));
+    let Some(prompt) = prompt else { return Vec::new() };
+    [columns(&prompt.values), decode.map(|decode| columns(&decode.values)).unwrap_or_default()].concat()
+}

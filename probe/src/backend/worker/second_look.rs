@@ -1,0 +1,37 @@
+//! For our own families: the worker takes up the steps that the catalogue leaves unexplained.
+
+use layerbisect_compare::{Pair, Report};
+
+use super::{Loading, explain_steps};
+
+/// Adds the worker's causes to `report`, which holds the catalogue's. It stays as it is if the worker finds nothing.
+pub fn second_look(loading: &Loading, pair: &Pair, report: &mut Report) {
+    let explained: Vec<_> = report.details.causes.iter().flat_map(|cause| cause.taps.clone()).collect();
+    let unexplained = report.explanation.as_ref().and_then(|explanation| Some(explanation.step.as_ref()?.tap));
+    let mut derived = report.clone();
+    if let Err(error) =
+        explain_steps(loading, pair, &mut derived, None, &|tap| Some(tap) == unexplained || !explained.contains(&tap))
+    {
+        return report.notices.push(format!("Only the catalogue was searched: {error:#}."));
+    }
+    let (Some(own), Some(theirs)) = (&report.explanation, &mut derived.explanation) else { return };
+    // The catalogue's backend has dealt with the ids and positions.
+    let new =
+        theirs.causes.drain(..).zip(derived.details.causes.drain(..)).filter(|(_, details)| !details.taps.is_empty());
+    let mut causes: Vec<_> = own.causes.iter().cloned().zip(report.details.causes.clone()).chain(new).collect();
+    if causes.len() == own.causes.len() && derived.details.step.site.is_none() {
+        return;
+    }
+    causes.sort_by_key(|(_, details)| details.taps.first().copied());
+    (theirs.causes, derived.details.causes) = causes.into_iter().unzip();
+    theirs.cause = theirs.causes.first().cloned();
+    let steps = &mut derived.details.steps;
+    for (all, own) in [(&mut steps.replayed, &report.details.steps.replayed), (&mut steps.wrong, &explained)] {
+        all.extend(own);
+        all.sort();
+        all.dedup();
+    }
+    let mut seen = std::collections::HashSet::new();
+    derived.notices.retain(|notice| seen.insert(notice.clone()));
+    *report = derived;
+}
