@@ -3,6 +3,9 @@
 set positional-arguments
 set shell := ["bash", "-euo", "pipefail", "-c"]
 
+# `reference` sets this for itself, but tests and benchmarks have imported torch before they call it.
+export THP_MEM_ALLOC_ENABLE := "1"
+
 [private]
 default:
     @just --list --unsorted

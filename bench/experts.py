@@ -50,7 +50,9 @@ def make(model: str, folder: Path, seed: int, prompts: int, with_dead: int) -> l
     """Each healthy run is dumped with and without its routes, and the broken ones take turns."""
     random = Random(f"{seed} {model}")
     is_real = model == GRANITE
-    checkpoint = find_checkpoint(model, False).folder if is_real else shrink(Architecture(model), folder / "model", seed)
+    checkpoint = (
+        find_checkpoint(model, False).folder if is_real else shrink(Architecture(model), folder / "model", seed)
+    )
     texts = [random_prompt(random, random.randint(10, 80)) for _ in range(prompts)]
     suite = [{"name": str(index), "args": ["--prompt", text]} for index, text in enumerate(texts)]
     (folder / "suite.json").write_text(json.dumps({"cases": suite}))
@@ -116,7 +118,10 @@ def main() -> int:
     options = parser.parse_args()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     cases = [case for model in options.model for case in _cases(model, options.seed)]
-    programs = {"compare": [str(options.programs / "compare")], "explain": [str(options.programs / "probe"), "--explain"]}
+    programs = {
+        "compare": [str(options.programs / "compare")],
+        "explain": [str(options.programs / "probe"), "--explain"],
+    }
 
     right: Counter[tuple[str, str, bool]] = Counter()
     for tool in options.tool:
@@ -127,7 +132,9 @@ def main() -> int:
         for model in options.model:
             runs, broken = PROMPTS[model]
             passed, named = right[tool, model, True], right[tool, model, False]
-            print(f"{tool}, {model}: {passed} of {2 * runs} healthy dumps pass; {named} of {broken} dead experts are named")
+            print(
+                f"{tool}, {model}: {passed} of {2 * runs} healthy dumps pass; {named} of {broken} dead experts are named"
+            )
     if "explain" in options.tool and GRANITE in options.model:
         measure("--explain", [*programs["explain"], cases[-1].reference, cases[-1].ours])
 

@@ -57,7 +57,7 @@ def right_cause(case: Case, answer: Answer) -> bool:
 
 
 def no_wrong_name(case: Case, answer: Answer) -> bool:
-    """Only the catalogue's names can be told by their ids. `./dev bench bugs` tests derived ones by reproducing them."""
+    """Only the catalogue's names can be told by their ids. `./dev bench bugs` tests the derived ones."""
     return {cause["id"] for cause in answer.causes} & _catalogue() <= {bug.id for bug in case.injected}
 
 

@@ -19,7 +19,6 @@ from .registry import Place
 from .subjects import Request, Subject
 
 _TAPS = "ids,positions,pixels,vision.*,pooled,embed,layer.*.out,final_norm,argmax"
-_NAMES = {"lfm2": {"model.embedding_norm": "final_norm"}}  # what `capture` doesn't find by itself
 
 
 def make(cases: Sequence[Case], seed: int) -> Iterator[str]:
@@ -52,7 +51,7 @@ class _Workshop:
         place = self.dump_port(exact, case, "f32")
         wrong, other_input = wrong_taps(case.reference, case.folder / "f32"), self.subject.other_request.flags
         if not (case.folder / "f32" / "final_norm.f32").exists():
-            raise RuntimeError(f"{case.name}: names are tested at final_norm, so its module must be put in _NAMES")
+            raise RuntimeError(f"{case.name}: names are tested at final_norm, which `capture` did not find")
         if not case.bug:
             if wrong:
                 raise RuntimeError(f"{case.name}: its {wrong[0]} is not the reference's")
@@ -87,8 +86,7 @@ class _Workshop:
 @torch.no_grad()
 def _dump(model: Any, request: Request, tokens: list[int] | None, folder: Path, taps: str) -> None:
     """Runs the prompt and the decode steps, which are greedy without `tokens`, and leaves bare files."""
-    names = _NAMES.get(model.config.model_type)
-    with layerbisect.capture(model, folder, names=names, taps=taps, prompt_rows=request.rows):
+    with layerbisect.capture(model, folder, taps=taps, prompt_rows=request.rows):
         output = model(**request.inputs, use_cache=True)
         for step in range(DECODE_STEPS):
             token = tokens[step] if tokens else int(output.logits[0, -1].argmax())

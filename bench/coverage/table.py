@@ -14,8 +14,8 @@ _OPENING = """# Architectures
 
 `./dev bench coverage` writes this page. It shrinks each causal language model and image-text model of transformers
 {version} to a tiny random checkpoint, and runs it in bf16 with the two halves of one matrix exchanged in one layer. An
-architecture passes if `probe --explain` reproduces the reference in every step of the prompt, and finds that layer wrong
-and no other. One that is both kinds counts as an image-text model, and gets a picture.
+architecture passes if `probe --explain` reproduces the reference in every step of the prompt, and finds that layer
+wrong and no other. One that is both kinds counts as an image-text model, and gets a picture.
 
 Random weights show that the replay follows the architecture's code. They can't show a quirk of a published checkpoint;
 [Models](models.md) says what has run on real weights.

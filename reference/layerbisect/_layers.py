@@ -38,7 +38,7 @@ def blocks(layer: Any) -> dict[str, Any]:
 
 
 def side_by_side(hidden: Any) -> Any:
-    """Joins several residual streams into rows. They come as 1 x rows x streams x hidden, or streams x 1 x rows x hidden."""
+    """Joins residual streams into rows. They come as 1 x rows x streams x hidden, or streams x 1 x rows x hidden."""
     if hidden.ndim != 4 or 1 not in hidden.shape[:2]:
         return hidden
     return (hidden[0] if len(hidden) == 1 else hidden[:, 0].transpose(0, 1)).flatten(1)

@@ -8,7 +8,7 @@ from ._layers import blocks, first_child, side_by_side, text_layers, tower_layer
 from ._names import resolve
 from ._routers import Router, tapped_router
 
-_NORM_NAMES = ("norm", "final_norm", "final_layernorm", "final_layer_norm", "ln_f", "norm_f")
+_NORM_NAMES = ("norm", "final_norm", "final_layernorm", "final_layer_norm", "ln_f", "norm_f", "embedding_norm")
 _TABLE_NAMES = ("embed_tokens", "tok_embeddings", "wte", "word_embeddings", "embed_in")
 # vLLM never calls its lm_head, but hands it to a logits_processor, which also gathers the ranks' shares.
 _GATHERING_HEAD = "logits_processor"
@@ -88,7 +88,9 @@ def _ending(model: Any, decoder: Any, is_distributed: bool) -> dict[str, Point]:
     own_head = None if is_distributed else getattr(model, "get_output_embeddings", lambda: None)()
     found = {
         "final_norm": first_child(decoder, _NORM_NAMES),
-        "logits": own_head if hasattr(own_head, "out_features") else next((head for head in heads if head is not None), None),
+        "logits": own_head
+        if hasattr(own_head, "out_features")
+        else next((head for head in heads if head is not None), None),
     }
     return {tap: Point(module) for tap, module in found.items() if module is not None}
 

@@ -78,7 +78,9 @@ def test_a_lost_shard_is_pinned_to_its_matrix_and_rows(tiny, tmp_path, first_row
 
     projection.register_forward_pre_hook(lose)
     report = subject.explain(subject.dump(model, tmp_path / "ours"), "--html", tmp_path / "page.html")
-    shape = f"input channels {half}-{2 * half - 1} of `self_attn.o_proj` contribute nothing (heads 2-3): one rank's half"
+    shape = (
+        f"input channels {half}-{2 * half - 1} of `self_attn.o_proj` contribute nothing (heads 2-3): one rank's half"
+    )
     assert (report["causes"], report["step"]["site"], report["step"]["shape"]) == ([], "self_attn.o_proj", shape)
     assert ("from row 32 on" in report["step"]["summary"]) == bool(first_row)
     assert "The fitted gain of each channel" in (tmp_path / "page.html").read_text()
@@ -137,7 +139,9 @@ def test_lost_text_is_quoted(tiny, tmp_path):
     ],
 )
 def test_a_fault_that_cannot_be_made_is_refused(tiny, tmp_path, fault, words):
-    assert words in reference(tiny("mistral").checkpoint, "--fault", fault, "--dump", tmp_path / "dump", expect=2).stderr
+    assert (
+        words in reference(tiny("mistral").checkpoint, "--fault", fault, "--dump", tmp_path / "dump", expect=2).stderr
+    )
     assert not (tmp_path / "dump").exists()
 
 

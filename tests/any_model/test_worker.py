@@ -51,7 +51,11 @@ def installed_alone(folder, worker=None):
 
 @pytest.mark.parametrize(
     ("worker", "words"),
-    [(None, "its Python is missing; install"), ("kill -9 $$", "ended early"), ("read line; echo '[' >&0", "another release")],
+    [
+        (None, "its Python is missing; install"),
+        ("kill -9 $$", "ended early"),
+        ("read line; echo '[' >&0", "another release"),
+    ],
 )
 def test_without_a_worker_compares_result_stands(mistral, broken, tmp_path, worker, words):
     command = [installed_alone(tmp_path, worker), "--explain", mistral.ref, broken, "--json"]

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 
 use layerbisect_dump::{ArgmaxFloor, Precision, Site, Spread, Tap};
 
-use super::flips::{FEW_ROWS, Flips};
+use super::flips::{FEW_ROWS, Flips, Row};
+use super::routes::first_row;
 use super::rows::{F32_ROUNDING, headroom};
 use crate::floors::Floors;
 use crate::measure::{Candidates, Measured, NextTokens, greedy};
@@ -80,25 +81,24 @@ fn logit_noise(error: f64, scale: f64) -> f64 {
     0.25 * error * scale
 }
 
-/// The rows that a mixture of experts has rerouted, if those are few. Where they are many, the floor has them too.
+/// What a mixture's flips have done to the tap's rows, if few have flipped. Where many have, the floor has them too.
 fn rare_flips(
     floors: Floors,
-    measured: &Measured,
+    flips: &Flips,
     tap: Tap,
     choices: &NextTokens,
     allowance: &Allowance,
-) -> Option<Flips> {
-    let seen = measured.floats.get(&Site::FinalNorm.tap(tap.decode)).map(|errors| &errors.relative);
-    let mut errors = vec![f32::NAN; choices.rows.last()?.row + 1];
+) -> Option<Vec<Row>> {
+    // A row that gives up more logit than a near-tie shows an error of at least this.
+    let first = first_row(floors, tap);
+    let mut errors = vec![f32::NAN; first + choices.rows.last()?.row + 1];
     for choice in &choices.rows {
-        let least = choice.regret.filter(|&regret| regret > NEAR_TIE_TEMPERATURES * allowance.temperature);
-        let least = least.map_or(f64::NAN, |regret| regret / logit_noise(NEAR_TIE_TEMPERATURES, allowance.scale));
-        errors[choice.row] =
-            seen.and_then(|seen| seen.get(choice.row)).map_or(f32::NAN, |&error| error).max(least as f32);
+        let regret = choice.regret.filter(|&regret| regret > NEAR_TIE_TEMPERATURES * allowance.temperature);
+        errors[first + choice.row] =
+            (regret.unwrap_or(f64::NAN) / logit_noise(NEAR_TIE_TEMPERATURES, allowance.scale)) as f32;
     }
-    let flips = Flips::at(floors, measured, tap, &errors)?;
-    let flipped = flips.is_flipped.iter().filter(|&&is_flipped| is_flipped).count();
-    (flipped <= FEW_ROWS.max(errors.len() / 4)).then_some(flips)
+    let rows = flips.given(tap.site, &errors)?.split_off(first);
+    (rows.iter().filter(|row| row.is_flipped).count() <= FEW_ROWS.max(rows.len() / 4)).then_some(rows)
 }
 
 /// Each candidate's chance of being sampled, and its regret.
@@ -123,6 +123,7 @@ fn temperature_for(rows: &[Candidates], flips: f64, scale: f64) -> f64 {
 pub(super) fn judge(
     floors: Floors,
     measured: &Measured,
+    flips: &Flips,
     tap: Tap,
     choices: &NextTokens,
     carried: Option<Spread>,
@@ -130,23 +131,18 @@ pub(super) fn judge(
     let mut errors = vec![f32::NAN; choices.rows.last().map_or(0, |last| last.row + 1)];
     choices.rows.iter().for_each(|choice| errors[choice.row] = (!choice.agrees()).into());
     let mut allowance = Allowance::fit(floors, measured, carried);
-    let flips = rare_flips(floors, measured, tap, choices, &allowance);
-    if let Some(flips) = &flips {
-        allowance.temperature =
-            allowance.temperature.hypot(allowance.headroom * logit_noise(flips.carried.p90, allowance.scale));
-    }
+    let routed = rare_flips(floors, flips, tap, choices, &allowance);
+    let handed_on = spread(routed.iter().flatten().map(|row| row.carried as f32)).median;
+    allowance.temperature = allowance.temperature.hypot(logit_noise(handed_on, allowance.scale));
     let agreement = agreement(floors, choices, &allowance);
-    let steady = flips.map(|flips| choices.without(&flips.is_flipped));
+    let steady = routed.map(|rows| choices.without(|row| rows[row].is_flipped));
     let (status, why) = match choices.flips().count() {
         0 => (Status::Match, String::new()),
         _ if choices.candidates.is_empty() => by_count(floors, &agreement),
         _ => by_margins(tap, steady.as_ref().unwrap_or(choices), &allowance),
     };
-    let status = status.max(if steady.is_some_and(|steady| steady.flips().count() < choices.flips().count()) {
-        Status::Noise
-    } else {
-        Status::Match
-    });
+    let has_rerouted_flips = steady.is_some_and(|steady| steady.flips().count() < choices.flips().count());
+    let status = if has_rerouted_flips { status.max(Status::Noise) } else { status };
     let mut report = TapReport::new(tap, status, errors);
     if status > Status::Noise {
         let agree =

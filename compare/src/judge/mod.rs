@@ -13,6 +13,7 @@ use layerbisect_dump::{Part, Site, Spread, Tap};
 use crate::floors::{Floors, scaled};
 use crate::measure::Measured;
 use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread, words};
+use flips::Flips;
 pub(crate) use rows::{is_suspect, onset, wrong_row};
 
 /// How much larger than at its source a healthy model may make an error that came in with the pictures.
@@ -40,7 +41,7 @@ struct Carried {
 pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
     let pair = floors.pair;
     let mut judged = Judged { taps: Vec::new(), agreement: None, pixel_rounding: None };
-    let mut carried: Option<Carried> = None;
+    let (flips, mut carried) = (Flips::new(floors, measured), None::<Carried>);
     for tap in pair.ours.dump.taps() {
         let report = match tap.site {
             _ if measured.non_finite.contains_key(&tap) => {
@@ -51,11 +52,11 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
             Site::Positions => exact::positions(pair, tap, measured.comparable_rows(tap)),
             Site::Argmax => measured.choices.get(&tap).map(|choices| {
                 let (report, agreement) =
-                    argmax::judge(floors, measured, tap, choices, carried.map(|carried| carried.error));
+                    argmax::judge(floors, measured, &flips, tap, choices, carried.map(|carried| carried.error));
                 judged.agreement = judged.agreement.take().or(Some(agreement).filter(|_| !tap.decode));
                 report
             }),
-            Site::Layer(layer, Part::Experts) => routes::experts(floors, measured, layer, tap.decode),
+            Site::Layer(_, Part::Experts) => routes::experts(floors, measured, &flips, tap),
             _ if !measured.floats.contains_key(&tap) => other_size(floors, tap),
             Site::Pixels => {
                 let (report, rounding) = pixels::judge(floors, &measured.floats[&tap]);
@@ -63,7 +64,7 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
                 carried = rounding.map(|rounding| Carried { error: rounding.error, is_bounded: false });
                 Some(report)
             }
-            _ => Some(float_tap(floors, measured, tap, &mut carried)),
+            _ => Some(float_tap(floors, &flips, tap, &measured.floats[&tap].relative, &mut carried)),
         };
         judged.taps.extend(report.map(|report| name_non_finite(floors, report)));
     }
@@ -72,18 +73,18 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
     judged
 }
 
-fn float_tap(floors: Floors, measured: &Measured, tap: Tap, carried: &mut Option<Carried>) -> TapReport {
-    let (layout, floor, errors) = (floors.pair.layout(), floors.float_tap(tap), &measured.floats[&tap].relative);
-    let Some(incoming) = *carried else { return routes::float_tap(floors, measured, tap, errors, floor) };
+fn float_tap(floors: Floors, flips: &Flips, tap: Tap, errors: &[f32], carried: &mut Option<Carried>) -> TapReport {
+    let (layout, floor) = (floors.pair.layout(), floors.float_tap(tap));
+    let Some(incoming) = *carried else { return routes::float_tap(floors, flips, tap, errors, floor) };
     let floor = floor.carrying(scaled(incoming.error, CARRIED_GAIN));
-    let mut report = routes::float_tap(floors, measured, tap, errors, floor);
+    let mut report = routes::float_tap(floors, flips, tap, errors, floor);
     let of_kind = |wanted: RowKind| {
         (0..errors.len()).map(move |row| if layout.kind(tap, row) == wanted { errors[row] } else { f32::NAN })
     };
     let image = spread(of_kind(RowKind::Image));
     if report.status == Status::Diverged && !incoming.is_bounded && image.median < GROSS {
         let before_pictures: Vec<f32> = of_kind(RowKind::Text).collect();
-        if routes::float_tap(floors, measured, tap, &before_pictures, floor).status != Status::Diverged {
+        if routes::float_tap(floors, flips, tap, &before_pictures, floor).status != Status::Diverged {
             report.status = Status::Unclear;
         }
     }

@@ -125,11 +125,9 @@ fn decide(report: &mut Report, floors: Floors, measured: &Measured) {
 /// The first wrong tap's rows by expert. Those that rounding may have rerouted say nothing about any.
 fn by_expert(report: &Report, pair: &Pair) -> Option<ByExpert> {
     let first = report.tap_report(report.tap?)?;
-    let (floor, mut errors) = (first.noise?, first.errors.clone());
-    let is_wrong =
-        |row: usize| f64::from(first.errors[row]) > judge::wrong_row(floor.of(report.layout.kind(first.tap, row)));
-    first.rerouted.iter().for_each(|&row| errors[row] = f32::NAN);
-    pair.by_expert(first.tap, &errors, is_wrong)
+    let (floor, errors) = (first.noise?, first.telling_errors());
+    let is_wrong = |row: usize| f64::from(errors[row]) > judge::wrong_row(floor.of(report.layout.kind(first.tap, row)));
+    pair.by_expert(first.tap, errors, is_wrong)
 }
 
 fn without_failure(taps: &[TapReport]) -> Verdict {

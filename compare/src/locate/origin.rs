@@ -58,9 +58,10 @@ struct SplitRows {
 impl SplitRows {
     fn of(failed: &TapReport, layout: &RowLayout) -> Option<Self> {
         let (first, _) = judge::onset(failed, layout).filter(|_| failed.noise.is_some())?;
-        let present = (0..failed.errors.len()).filter(|&row| failed.errors[row].is_finite());
+        let errors = failed.telling_errors();
+        let present = (0..errors.len()).filter(|&row| errors[row].is_finite());
         let (spared, mut wrong): (Vec<usize>, Vec<usize>) = present.partition(|&row| row < first);
-        wrong.sort_by(|&a, &b| failed.errors[b].total_cmp(&failed.errors[a]));
+        wrong.sort_by(|&a, &b| errors[b].total_cmp(&errors[a]));
         wrong.truncate(wrong.len() / 2);
         (failed.tap.site.is_per_token() && spared.len().min(wrong.len()) >= ENOUGH_ROWS)
             .then_some(Self { spared, wrong })
@@ -71,8 +72,9 @@ impl SplitRows {
         const CLEARLY: f64 = 1.25;
         let Some(floor) = earlier.noise.filter(|_| earlier.tap.site.is_per_token()) else { return false };
         let typical = |rows: &[usize], level: fn(Spread) -> f64| {
-            let in_floors =
-                |&row: &usize| Some(earlier.errors.get(row)? / level(floor.of(layout.kind(earlier.tap, row))) as f32);
+            let in_floors = |&row: &usize| {
+                Some(earlier.telling_errors().get(row)? / level(floor.of(layout.kind(earlier.tap, row))) as f32)
+            };
             spread(rows.iter().filter_map(in_floors)).median
         };
         typical(&self.wrong, |floor| floor.p90) > CLEARLY * typical(&self.spared, |floor| floor.median).max(1.0)

@@ -40,9 +40,8 @@ impl NextTokens {
         Ok((!rows.is_empty()).then_some(Self { rows, candidates }))
     }
 
-    /// The others than the rows that are marked.
-    pub fn without(&self, is_left_out: &[bool]) -> Self {
-        let kept = self.rows.iter().zip(&self.candidates).filter(|(choice, _)| !is_left_out[choice.row]);
+    pub fn without(&self, is_left_out: impl Fn(usize) -> bool) -> Self {
+        let kept = self.rows.iter().zip(&self.candidates).filter(|(choice, _)| !is_left_out(choice.row));
         let (rows, candidates) = kept.map(|(choice, candidates)| (*choice, candidates.clone())).unzip();
         Self { rows, candidates }
     }

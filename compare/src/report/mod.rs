@@ -130,6 +130,9 @@ pub struct TapReport {
     /// The whole floor of a float tap.
     #[serde(skip)]
     pub noise: Option<TapFloor>,
+    /// In a mixture of experts, `errors` without the rerouted rows and what those hand on.
+    #[serde(skip)]
+    pub(crate) steady_errors: Option<Vec<f32>>,
     /// The first wrong row and the pattern, where they don't follow from `errors` and `noise`.
     #[serde(skip)]
     pub(crate) onset: Option<(usize, Pattern)>,
@@ -307,6 +310,7 @@ impl TapReport {
             rerouted: Vec::new(),
             errors,
             noise: None,
+            steady_errors: None,
             onset: None,
             excess: 0.0,
         }
@@ -314,6 +318,11 @@ impl TapReport {
 
     pub(crate) fn found(self, status: Status, detail: String) -> Self {
         Self { status, detail: Some(detail), ..self }
+    }
+
+    /// The errors that speak for or against the port.
+    pub(crate) fn telling_errors(&self) -> &[f32] {
+        self.steady_errors.as_ref().unwrap_or(&self.errors)
     }
 
     /// If so, `median` says little: it is of the finite rows alone.

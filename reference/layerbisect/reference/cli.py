@@ -25,6 +25,8 @@ _WORKER = "--replay-worker"  # how `probe --explain` starts us; it is no part of
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    # Converting a layer's weights takes fresh memory each time. torch gets that five times as fast in huge pages.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if list(arguments) == [_WORKER]:
         return _serve_probe()
     try:

@@ -51,8 +51,8 @@ class _Errors:
 def measure_floors(model: Model, prompt: Prompt, exact: list[Rows], record: Record, precision: str) -> dict[str, Any]:
     """The floor of each tap in `record`, by the manifest's suffix to the precision.
 
-    The run takes the tokens and the experts of the f32 run, `exact`. A mixture of experts then runs again and chooses
-    its own experts, which gives the floor of the rows that rounding sends to other ones.
+    The run takes the tokens and the experts of the f32 run, `exact`. A mixture of experts then runs the prompt again
+    and chooses its own experts, which gives the floor of the rows that rounding sends to other ones.
     """
     errors, rounded = _run(model, prompt, exact, record, precision, forced=exact[0].routes)
     by_tap = errors.joined()
@@ -63,7 +63,7 @@ def measure_floors(model: Model, prompt: Prompt, exact: list[Rows], record: Reco
         return {"": floors}
     measured = {"": floors}
     if exact[0].routes:
-        errors, rounded = _run(model, prompt, exact, record, precision, forced=[])
+        errors, rounded[:1] = _run(model, prompt, exact[:1], record, precision, forced=[])
         rerouted = {tap: np.concatenate(parts) for tap, parts in errors.of_rerouted.items()}
         measured["+rerouted"] = {tap: _spread(rows) for tap, rows in rerouted.items() if len(rows) >= _ENOUGH_ROWS}
     for tap, high, low in zip(("argmax", "decode.argmax"), exact, rounded, strict=False):

@@ -23,7 +23,9 @@ __all__ = ["Choice", "Edit", "Fault", "Offset", "Rows", "Scale", "Source", "appl
 _IN_DECODING = "decode"  # before the key of any other edit
 
 
-def derive(model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool) -> list[tuple[Edit, frozenset[int]]]:
+def derive(
+    model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool
+) -> list[tuple[Edit, frozenset[int]]]:
     """Each edit that can act in a step, with the step's layers in which it can.
 
     `run` replays the step, and `is_inside` says whether it is now between the step's taps. The first and last replays

@@ -1,7 +1,7 @@
 """Where a layer picks the best of some scores: a router its experts, or a sparse attention its keys.
 
-Rounding can flip a near-tie, which changes that row by far more than rounding does. So a draw of noise keeps the choices
-of the exact run, and the near-ties are measured apart: how near each is, and what the other choice would do.
+Rounding can flip a near-tie, which changes that row by far more than rounding does. So a draw of noise keeps the
+choices of the exact run, and the near-ties are measured apart: how near each is, and what the other choice would do.
 """
 
 from collections.abc import Callable

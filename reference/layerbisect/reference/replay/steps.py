@@ -13,7 +13,7 @@ from .channel import Message
 from .choices import Choice, Choices, by_row
 from .dumps import Taps
 from .noise import Draw
-from .plan import Plan, is_of_pictures, plans
+from .plan import is_of_pictures, plans
 from .run import Mistakes, Stage, pixels_input
 
 # Two f32 runs of one step differ by about 1e-6 in a row, and by more only where the step is very steep.
@@ -66,13 +66,17 @@ class Step:
             "kind": repr((plan.to.strip("0123456789").rpartition(".")[2], plan.is_text, *map(_kind, modules))),
             "cost": calls * _OVERHEAD + 2.0 * rows * weights,
             "chooses": self._chooses,
-            "blocks": {part: places_of(model).of[site.module].path for part in ("attn", "mlp") if (site := model.sites.get(f"{plan.to.rpartition('.')[0]}.{part}"))},
+            "blocks": {
+                part: places_of(model).of[site.module].path
+                for part in ("attn", "mlp")
+                if (site := model.sites.get(f"{plan.to.rpartition('.')[0]}.{part}"))
+            },
         }
 
     def reproduces(self, truth: Truth, expected: list[int] | None) -> bool:
         """Finds the cheapest plan that makes the reference's output of its input. `expected` is its `argmax`."""
         wanted = truth.rows(self.plan.tap)
-        # Of the columns of a step to `argmax`, the first is the logit of the reference's choice, which must be the best.
+        # The first column of a step to `argmax` is the logit of the reference's choice, which must be the best.
         columns = slice(1 if self.plan.to == "argmax" and not expected else 0, None)
         for plan in dict.fromkeys(self._plans):
             try:

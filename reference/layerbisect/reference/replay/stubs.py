@@ -31,7 +31,7 @@ def wrapped(module: Any, wrapper: Wrapper) -> Iterator[None]:
 
 
 def stubbable(model: Model) -> dict[Any, list[str]]:
-    """Each layer and the head, with the taps of their outputs. A layer that runs several times has one for each pass."""
+    """Each layer and the head, with the taps of their outputs. A looped layer has one for each pass."""
     taps: dict[Any, list[str]] = {}
     for tap, site in model.sites.items():
         if tap.endswith(".out"):

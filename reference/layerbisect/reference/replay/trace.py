@@ -1,8 +1,8 @@
 """Runs the healthy model once, and learns what each tap is made from.
 
 Every tensor carries labels: the taps that it was computed from, and the layers that had a hand in it since. A layer's
-output starts afresh with its own tap as its label. So whatever passes between layers by another way, such as shared keys
-and values or a deepstack set, shows in the labels of the taps that it reaches.
+output starts afresh with its own tap as its label. So whatever passes between layers by another way, such as shared
+keys and values or a deepstack set, shows in the labels of the taps that it reaches.
 """
 
 from collections import Counter, defaultdict

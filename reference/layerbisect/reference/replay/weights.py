@@ -1,4 +1,4 @@
-"""Gives the weights the form that a replay needs. Only the layers at hand are converted, and a few of those are kept."""
+"""Gives the weights the form that a replay needs. Only the layers at hand are converted, and a few are kept."""
 
 from collections import OrderedDict
 from collections.abc import Iterable

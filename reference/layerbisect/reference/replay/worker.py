@@ -35,7 +35,9 @@ def serve(channel: Channel) -> None:
     """Goes on until `probe` hangs up. An error that the user can mend is sent to it, and ends the work."""
     try:
         worker = Worker(channel, channel.receive())
-        channel.send({"opened": {"steps": [step.describe() for step in worker.steps], "users": worker.hypotheses.users}})
+        channel.send(
+            {"opened": {"steps": [step.describe() for step in worker.steps], "users": worker.hypotheses.users}}
+        )
         while True:
             channel.send(worker.answer(channel.receive()))
     except (InputError, OSError, MemoryError) as error:
