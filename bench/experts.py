@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -123,25 +122,25 @@ def main() -> int:
         "explain": [str(options.programs / "probe"), "--explain"],
     }
 
-    right: Counter[tuple[str, str, bool]] = Counter()
+    is_met = True
     for tool in options.tool:
+        # The replays don't read the port's routes, so `--explain` takes the two dumps of a run in turns.
+        judged = [case for case in cases if tool == "compare" or case.has_routes == int(Path(case.reference).name) % 2]
         with ThreadPoolExecutor(options.jobs) as pool:
-            judged = pool.map(judge, cases, [programs[tool]] * len(cases))
-            for case, is_right in tqdm(zip(cases, judged, strict=True), desc=tool, total=len(cases), disable=None):
-                right[tool, case.model, case.dead is None] += is_right
+            results = pool.map(judge, judged, [programs[tool]] * len(judged))
+            outcomes = list(zip(judged, tqdm(results, desc=tool, total=len(judged), disable=None), strict=True))
+        healthy = [(case.model, is_right) for case, is_right in outcomes if not case.dead]
+        dead = [(case.model, is_right) for case, is_right in outcomes if case.dead]
         for model in options.model:
-            runs, broken = PROMPTS[model]
-            passed, named = right[tool, model, True], right[tool, model, False]
-            print(
-                f"{tool}, {model}: {passed} of {2 * runs} healthy dumps pass; {named} of {broken} dead experts are named"
-            )
+            passed, named = ([is_right for name, is_right in kind if name == model] for kind in (healthy, dead))
+            print(f"{tool}, {model}: {sum(passed)} of {len(passed)} healthy dumps pass", end="; ")
+            print(f"{sum(named)} of {len(named)} dead experts are named")
+        is_met &= all(is_right for _, is_right in healthy)
+        is_met &= tool == "compare" or sum(is_right for _, is_right in dead) >= NAMED_GOAL * len(dead)
     if "explain" in options.tool and GRANITE in options.model:
-        measure("--explain", [*programs["explain"], cases[-1].reference, cases[-1].ours])
-
-    healthy = sum(case.dead is None for case in cases)
-    all_pass = all(sum(right[tool, model, True] for model in options.model) == healthy for tool in options.tool)
-    named = sum(right["explain", model, False] for model in options.model)
-    return int(not all_pass or ("explain" in options.tool and named < NAMED_GOAL * (len(cases) - healthy)))
+        healthy_granite = next(case for case in cases if case.model == GRANITE)
+        measure("--explain", [*programs["explain"], healthy_granite.reference, healthy_granite.ours])
+    return int(not is_met)
 
 
 def _cases(model: str, seed: int) -> list[Case]:

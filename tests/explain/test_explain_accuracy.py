@@ -1,5 +1,7 @@
 """A quick part of `./dev bench accuracy`: ports made by patching transformers, dumped bare."""
 
+import shutil
+
 import pytest
 from support import PROGRAMS
 
@@ -33,6 +35,16 @@ def ports(by_model):
 
 
 @pytest.fixture(scope="module")
+def catalogue_alone(tmp_path_factory):
+    """The programs beside a worker that fails, so that only the catalogue is searched."""
+    folder = tmp_path_factory.mktemp("programs")
+    for program in ("probe", "compare"):
+        shutil.copy(PROGRAMS / program, folder)
+    (folder / "reference").symlink_to(shutil.which("false"))
+    return folder
+
+
+@pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     """Scores one port, and gives its case and the answers of compare and explain."""
     folder, cases = tmp_path_factory.mktemp("accuracy"), {}
@@ -41,8 +53,8 @@ def scored(tmp_path_factory):
         made = make(folder, SEED, PROGRAMS / "probe", [model], PRECISIONS, lambda it, names=names: it.name in names)
         cases |= {(model, case.name, case.precision, case.view): case for case in made.cases}
 
-    def run(model, name, precision, view="default"):
-        [result] = score(folder, [cases[model, name, precision, view]], PROGRAMS)
+    def run(model, name, precision, view="default", programs=PROGRAMS):
+        [result] = score(folder, [cases[model, name, precision, view]], programs)
         assert not (folder / result.case.ours / "manifest.json").exists()
         return result.case, result.answers["compare"], result.answers["explain"]
 
@@ -86,13 +98,25 @@ def test_the_value_and_the_layers_are_found(scored, name):
 
 @pytest.mark.parametrize("precision", ["f32", "bf16"])
 @pytest.mark.parametrize(("model", "name"), ports(OUTSIDE))
-def test_a_bug_outside_the_catalogue_is_located_and_gets_no_name(scored, model, name, precision):
-    case, _, explained = scored(model, name, precision)
+def test_the_catalogue_locates_a_bug_that_it_lacks_and_gives_no_name(scored, catalogue_alone, model, name, precision):
+    case, _, explained = scored(model, name, precision, programs=catalogue_alone)
     assert (explained.code, explained.tap, named(explained)) == (1, case.first_tap, [])
 
 
-def test_a_soft_cap_does_not_pass_for_a_wrong_scale_in_heavy_noise(scored):
-    _, _, explained = scored("minicpmv4_7", "scores-soft-capped", "q4")
+@pytest.mark.parametrize(
+    ("model", "name", "derived"),
+    [
+        ("minicpmv4_7", "conv-kernel-reversed", ["weight-kernel-flipped"]),
+        ("qwen3_vl", "tower-biases-lost", ["weight-zero", "weight-zero"]),
+    ],
+)
+def test_the_worker_names_what_the_catalogue_lacks(scored, model, name, derived):
+    case, _, explained = scored(model, name, "bf16")
+    assert (explained.code, explained.tap, named(explained)) == (1, case.first_tap, derived)
+
+
+def test_a_soft_cap_does_not_pass_for_a_wrong_scale_in_heavy_noise(scored, catalogue_alone):
+    _, _, explained = scored("minicpmv4_7", "scores-soft-capped", "q4", programs=catalogue_alone)
     assert named(explained) == []
 
 

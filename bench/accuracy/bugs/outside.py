@@ -1,4 +1,4 @@
-"""Bugs that the catalogue lacks, so each must be located and get no name. Some resemble a fault that it has."""
+"""Bugs that the catalogue lacks, so each must be located and get no name from it. Some resemble one of its faults."""
 
 from functools import partial
 from typing import Any

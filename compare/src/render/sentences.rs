@@ -63,7 +63,7 @@ pub(crate) fn finding(report: &Report) -> Option<&str> {
 
 /// A cause as `--fault` would take it, and what it means.
 pub(crate) fn cause(cause: &Cause) -> String {
-    let value = cause.value.as_ref().map(|value| format!("={value}")).unwrap_or_default();
+    let value = cause.value.as_ref().map(|value| format!("={}", value.brief())).unwrap_or_default();
     let layers = match &cause.layers[..] {
         [] => String::new(),
         [layer] => format!(" in layer {layer}"),

@@ -342,6 +342,16 @@ impl fmt::Display for Status {
     }
 }
 
+impl CauseValue {
+    /// To six significant digits.
+    pub fn brief(&self) -> String {
+        match self {
+            Self::Number(value) => format!("{value:.5e}").parse().unwrap_or(*value).to_string(),
+            other => other.to_string(),
+        }
+    }
+}
+
 impl fmt::Display for CauseValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

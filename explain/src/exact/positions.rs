@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use itertools::Itertools;
 use layerbisect_compare::RowLayout;
+use layerbisect_dump::words::ranges;
 
 use super::Description;
 
@@ -38,6 +39,7 @@ impl Rule {
     fn at(row: usize, expected: &[Position], found: Position) -> impl Iterator<Item = Self> {
         let shift = [0, 1, 2].map(|plane| found[plane].wrapping_sub(expected[row][plane]));
         let rules = [
+            Self::Counting(0),
             Self::Shifted(shift),
             Self::Counting(found[0].wrapping_sub(row as i64)),
             Self::Constant(found),
@@ -96,7 +98,8 @@ pub fn describe(expected: &[Position], found: &[Position], prompt: usize, layout
     let told = stretches.iter().map(|(rows, rule)| {
         let place = match (rows.start.checked_sub(prompt), rows.end == found.len()) {
             (Some(0), true) => "in the decode steps".into(),
-            (Some(step), _) => format!("from decode step {step} on"),
+            (Some(step), true) => format!("from decode step {step} on"),
+            (Some(step), false) => format!("in decode step {}", ranges(&Vec::from_iter(step..rows.end - prompt))),
             (None, true) => format!("from row {} on", rows.start),
             (None, false) => format!("in rows {}-{}", rows.start, rows.end - 1),
         };

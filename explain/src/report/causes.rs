@@ -84,7 +84,7 @@ fn cause(candidate: &Candidate, explained: f64, mut evidence: String) -> Worded 
     let all_layers = candidate.layers.iter().flatten().copied();
     let layers: Vec<usize> = all_layers.filter(|&layer| Some(layer) != *final_norm).collect();
     let is_in_final_norm = final_norm.is_some() && candidate.layers.is_some() && layers.is_empty();
-    let what = what.replace("{value}", &candidate.value().unwrap_or_default());
+    let what = what.replace("{value}", &value(candidate).map(|value| value.brief()).unwrap_or_default());
     let what = format!("The port {what}{}.", if is_in_final_norm { ", in the final norm" } else { "" });
     let mut details = CauseDetails::default();
     (details.site, details.source) = (site.clone(), source.clone());

@@ -93,10 +93,11 @@ def half_type(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
     return half.dtype if half is not None and (is_mixed or function in PRODUCTS) else None
 
 
-def in_f32(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
-    result: Tensor = function(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+def in_f32(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], widen: Callable[[Tensor], Tensor] = Tensor.float
+) -> Tensor:
+    def wide(value: Any) -> Any:
+        return widen(value) if isinstance(value, Tensor) and value.dtype in HALF_TYPES.values() else value
+
+    result: Tensor = function(*map(wide, args), **{name: wide(value) for name, value in kwargs.items()})
     return result
-
-
-def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_TYPES.values() else value

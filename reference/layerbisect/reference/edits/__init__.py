@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,21 +24,22 @@ _IN_DECODING = "decode"  # before the key of any other edit
 
 
 def derive(
-    model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool
+    model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool, known: dict[Fault, bool]
 ) -> list[tuple[Edit, frozenset[int]]]:
     """Each edit that can act in a step, with the step's layers in which it can.
 
     `run` replays the step, and `is_inside` says whether it is now between the step's taps. The first and last replays
-    are healthy. Those between try out a few edits, and may end in an exception.
+    are healthy. Those between try out a few edits, and may end in an exception. Whether each ran is kept in `known`,
+    which steps of one kind may share.
     """
 
     def runs(fault: Fault) -> bool:
-        try:
-            with applied(model, [fault]):
+        if (anywhere := replace(fault, layers=None)) not in known:
+            known[anywhere] = False
+            with suppress(Exception), applied(model, [fault]):  # whatever the model's code raises
                 run()
-        except Exception:  # whatever the model's code raises
-            return False
-        return True
+                known[anywhere] = True
+        return known[anywhere]
 
     offers = Offers(Trace(model, run, is_inside), is_decoding)
     for offer in OFFERS:

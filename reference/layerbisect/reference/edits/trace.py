@@ -53,6 +53,7 @@ class Trace:
         self.readers: dict[Read, set[Any]] = defaultdict(set)  # the modules that read each config key in the step
         self.early_reads: set[Read] = set()  # the config keys that are read on the way to the layers
         self.side_inputs: dict[Stack, dict[int, Arguments]] = {}  # of every layer
+        self.text_arguments: dict[str, Any] = {}  # of the text model's call for the prompt
         self._is_rehearsing = False
         self._running: list[Any] = []
         with Patches(model) as patches:
@@ -154,6 +155,8 @@ class Trace:
     def _watch(self, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_new = self.is_inside() and module not in self.calls and self._acts_here(module)
         arguments = _describe(named_arguments(module, args, kwargs)) if is_new else {}
+        if module is self.model.decoder and not self.text_arguments:
+            self.text_arguments = _describe(kwargs)
         self._running.append(module)
         try:
             output = forward(*args, **kwargs)

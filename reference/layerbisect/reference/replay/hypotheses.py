@@ -15,6 +15,7 @@ class Hypotheses:
     def __init__(self, model: Model, users: list[Path]) -> None:
         self._model = model
         self._edits: dict[str, Edit] = {}
+        self._tried: dict[tuple[str, bool], dict[Fault, bool]] = {}
         # The same text must give the same object, by which a step remembers its last exact run.
         self.mistakes = lru_cache(8)(self._mistakes)
         self.users = [self._offer(user_edit(path), frozenset()) for path in users]
@@ -24,7 +25,8 @@ class Hypotheses:
 
     def of(self, step: Step) -> list[Message]:
         """Plainest first."""
-        found = derive(self._model, step.rehearse, lambda: step.stage.is_inside, step.plan.decode)
+        known = self._tried.setdefault((step.kind, step.plan.decode), {})
+        found = derive(self._model, step.rehearse, lambda: step.stage.is_inside, step.plan.decode, known)
         return [*self.users, *(self._offer(*each) for each in sorted(found, key=lambda each: each[0].plainness))]
 
     def _offer(self, edit: Edit, layers: frozenset[int]) -> Message:

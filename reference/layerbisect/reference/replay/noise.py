@@ -60,9 +60,9 @@ class Noise(TorchFunctionMode):
     random. `tables` are the embedding tables that count as quantised; only the rows that are looked up get errors.
     """
 
-    def __init__(self, draw: Draw, tables: Set[Tensor]) -> None:
+    def __init__(self, draw: Draw, tables: Set[Tensor], widen: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._draw, self._tables = draw, tables
+        self._draw, self._tables, self._widen = draw, tables, widen
         self._random = torch.Generator().manual_seed(draw.index)
 
     def __torch_function__(
@@ -72,7 +72,7 @@ class Noise(TorchFunctionMode):
         if function is functional.embedding and self._draw.is_quantised and args[1] in self._tables:
             return self._looked_up(args[0], function(*args, **kwargs))
         if half := half_type(function, args, kwargs):
-            return self._rounded(in_f32(function, args, kwargs), half)
+            return self._rounded(in_f32(function, args, kwargs, self._widen), half)
         if self._draw.is_quantised and (place := _LINEAR_INPUTS.get(function)) is not None and args:
             args = (
                 *args[:place],

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 
 import torch
@@ -168,13 +168,16 @@ class _Replay:
         needs = frozenset(tap for tap in plan.given | self.running if tap.startswith(("vision.", "pixels")))
         # Where nothing needs them, only their shapes and types matter.
         key = (needs, self.taps, draw, mistakes.before_text) if needs else draw and draw.precision
-        known, outputs = stage.vision_outputs.get(key), {module: [] for module in stage.trace.vision}
+        known = stage.vision_outputs.get(key)
+        outputs: dict[Any, list[Any]] = {module: [] for module in stage.trace.vision}
         for module in stage.trace.vision:
             wrapper = self._keeper(outputs[module]) if known is None else self._giver(known[module])
             self.stack.enter_context(wrapped(module, wrapper))
 
         def keep() -> None:
-            stage.vision_outputs.setdefault(key, outputs)
+            # An edit may rehearse the forward first, so the real calls are the last.
+            last = {module: calls[-stage.trace.vision[module] :] for module, calls in outputs.items()}
+            stage.vision_outputs.setdefault(key, last)
             stage.vision_outputs.move_to_end(key)
             if len(stage.vision_outputs) > _KEPT_VISION_RUNS:
                 stage.vision_outputs.popitem(last=False)
@@ -190,7 +193,7 @@ class _Replay:
         return keep
 
     def _giver(self, outputs: list[Any]) -> Wrapper:
-        waiting = iter(outputs)
+        waiting = cycle(outputs)
         return lambda forward, args, kwargs: forward(*args, **kwargs) if self.calls.decoding else copied(next(waiting))
 
 

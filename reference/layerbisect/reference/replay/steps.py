@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -50,7 +50,13 @@ class Step:
         self._decode = tap.startswith("decode.")
         self._plans = list(plans(tap, stage.trace, self._is_dumped, _first_of_each_kind(stage)))
         self.plan = self._plans[0]
-        self._exact_choices = lru_cache(4)(self._record_choices)
+        self._with_choices = lru_cache(4)(self._record_choices)
+
+    @cached_property
+    def kind(self) -> str:
+        """The same for steps that run the same code on other weights."""
+        part = self.plan.to.strip("0123456789").rpartition(".")[2]
+        return repr((part, self.plan.is_text, *map(_kind, self._modules())))
 
     def describe(self) -> Message:
         plan, model = self.plan, self.stage.model
@@ -63,7 +69,7 @@ class Step:
             "from": start,
             "to": plan.tap,
             "layers": [first, _layers_before(plan.to, len(model.passes))] if plan.is_text else [0, 0],
-            "kind": repr((plan.to.strip("0123456789").rpartition(".")[2], plan.is_text, *map(_kind, modules))),
+            "kind": self.kind,
             "cost": calls * _OVERHEAD + 2.0 * rows * weights,
             "chooses": self._chooses,
             "blocks": {
@@ -89,8 +95,8 @@ class Step:
         return False
 
     def replay(self, mistakes: Mistakes, draw: Draw | None) -> Tensor:
-        keeps_choices = draw is not None and self._chooses
-        return self._run(mistakes, draw, Choices.keeping(self._exact_choices(mistakes)[0]) if keeps_choices else None)
+        needs_choices = self._chooses and (draw is not None or mistakes == _HEALTHY)
+        return self._with_choices(mistakes, draw)[1] if needs_choices else self._run(mistakes, draw, None)
 
     def rehearse(self) -> None:
         """A healthy replay in which everything that the step depends on really runs."""
@@ -100,9 +106,8 @@ class Step:
 
     def near_ties(self, mistakes: Mistakes, draw: Draw, reach: float) -> Tensor:
         """For each row: its smallest margin, and the norm of the error that flipping all within `reach` gives it."""
-        exact_choices, exact = self._exact_choices(mistakes)
-        self._run(mistakes, draw, noisy := Choices.keeping(exact_choices))
-        margins = [choice.margins(other) for choice, other in zip(exact_choices, noisy.made, strict=True)]
+        (exact_choices, exact), (noisy_choices, _) = (self._with_choices(mistakes, each) for each in (None, draw))
+        margins = [choice.margins(other) for choice, other in zip(exact_choices, noisy_choices, strict=True)]
         flipped = self._run(mistakes, None, Choices.flipping([margin < reach for margin in margins]))
         errors, prompt_rows, rows = (flipped - exact).norm(dim=1).cpu(), len(self.stage.course.prompt.ids), len(exact)
         if not self.plan.is_text:
@@ -118,11 +123,13 @@ class Step:
     @property
     def _chooses(self) -> bool:
         """Choices of tokens are judged with the flips of everything before them as a part of their noise."""
-        is_before_choice = self.plan.to.endswith(".attn") and not self._exact_choices(_HEALTHY)[0]
+        is_before_choice = self.plan.to.endswith(".attn") and not self._with_choices(_HEALTHY, None)[0]
         return self.plan.to != "argmax" and bool(self.plan.layers & self.stage.trace.choosers) and not is_before_choice
 
-    def _record_choices(self, mistakes: Mistakes) -> tuple[list[Choice], Tensor]:
-        rows = self._run(mistakes, None, choices := Choices())
+    def _record_choices(self, mistakes: Mistakes, draw: Draw | None) -> tuple[list[Choice], Tensor]:
+        """A draw of noise keeps the choices of the exact replay."""
+        choices = Choices() if draw is None else Choices.keeping(self._with_choices(mistakes, None)[0])
+        rows = self._run(mistakes, draw, choices)
         return choices.made, rows
 
     def _run(self, mistakes: Mistakes, draw: Draw | None, choices: Choices | None) -> Tensor:

@@ -42,7 +42,7 @@ class Trace:
     visits: Counter[str] = field(default_factory=Counter)  # how many calls make up each tap
     blanks: dict[Any, list[Blank]] = field(default_factory=lambda: defaultdict(list))  # of each call of a layer
     choosers: set[str] = field(default_factory=set)  # the layers that pick the best of some scores
-    vision: list[Any] = field(default_factory=list)  # the outermost modules that run before the text model
+    vision: Counter[Any] = field(default_factory=Counter)  # calls of the outermost modules before the text model
 
 
 class _Labels(TorchFunctionMode):
@@ -146,5 +146,5 @@ def _beside_decoder(module: Any, model: Model) -> list[Any]:
 
 
 def _note_vision(module: Any, found: Trace) -> None:
-    if "embed" not in found.sources and module not in found.vision:
-        found.vision.append(module)
+    if "embed" not in found.sources:
+        found.vision[module] += 1

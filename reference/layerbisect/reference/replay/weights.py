@@ -36,6 +36,7 @@ class Weights:
         self._head = model.head
         self._kept: OrderedDict[tuple[Tensor, _Form], Tensor] = OrderedDict()
         self._kept_bytes = 0
+        self._running: list[Tensor] = []  # the weights of the layer that was entered last
         self._outside_forms: dict[tuple[Tensor, torch.dtype], Tensor] = {}
 
     def use(self, draw: Draw | None, layers: Iterable[Any], stack: ExitStack, with_head: bool = True) -> None:
@@ -52,7 +53,7 @@ class Weights:
                 self._convert_while_running(linear, [linear.weight], draw, stack)
         stack.enter_context(torch.no_grad())
         if draw:
-            stack.enter_context(Noise(draw, self._tables))
+            stack.enter_context(Noise(draw, self._tables, self._widened))
 
     def _floats(self, weights: Iterable[Tensor]) -> list[Tensor]:
         return [weight for weight in weights if weight in self._stored]
@@ -67,12 +68,22 @@ class Weights:
 
         def convert(*_: Any) -> None:
             with torch._C.DisableTorchFunction():  # no mode has any business with this
+                self._running = weights
                 for weight in weights:
                     running.callback(setattr, weight, "data", weight.data)
                     weight.data = self._converted(weight, draw)
 
         stack.enter_context(module.register_forward_pre_hook(convert))
         stack.enter_context(module.register_forward_hook(lambda *_: running.close()))
+
+    def _widened(self, values: Tensor) -> Tensor:
+        """A view of a stored weight is taken from its kept f32 copy, which spares converting it in every call."""
+        for weight in self._running:
+            stored = self._stored[weight]
+            offset = (values.data_ptr() - stored.data_ptr()) // stored.element_size()
+            if 0 <= offset < stored.numel() and values.dtype == stored.dtype and stored.is_contiguous():
+                return self._converted(weight, None).as_strided(values.shape, values.stride(), offset)
+        return values.float()
 
     def _converted(self, weight: Tensor, draw: Draw | None) -> Tensor:
         stored = self._stored[weight]

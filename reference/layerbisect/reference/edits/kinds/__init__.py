@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from ..edit import Fault
 from ..patches import Patches
-from . import attention, config, experts, expressions, inputs, layouts, lines, modules, user, weights
+from . import attention, chunks, config, experts, expressions, inputs, layouts, lines, modules, user, weights
 
-OFFERS = [part.offer for part in (config, lines, expressions, attention, inputs, experts, modules, weights, layouts)]
+_DERIVED = (config, lines, expressions, attention, inputs, chunks, experts, modules, weights, layouts)
+OFFERS = [part.offer for part in _DERIVED]
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
-    kind: make
-    for part in (user, config, lines, expressions, attention, inputs, experts, modules, weights, layouts)
-    for kind, make in part.MAKERS.items()
+    kind: make for part in (user, *_DERIVED) for kind, make in part.MAKERS.items()
 }
