@@ -20,7 +20,7 @@ wrong and no other. One that is both kinds counts as an image-text model, and ge
 Random weights show that the replay follows the architecture's code. They can't show a quirk of a published checkpoint;
 [Models](models.md) says what has run on real weights.
 
-| | in transformers | run at this size | pass | goal | of those, with a cause named |
+| | in transformers | shrunk and run | pass | goal | of those, with a cause named |
 |---|---|---|---|---|---|"""
 
 
@@ -55,7 +55,7 @@ def page(outcomes: Sequence[Outcome]) -> str:
     parts += ["## Those that fail", _reasons(outcomes, "failed")]
     parts += [
         "## Those that were not tested",
-        "transformers could not build or run these as they were shrunk, which says nothing about a real checkpoint.",
+        "`fixtures/shrink` gave no checkpoint of these that transformers can build and run in bf16. Most need sizes, tokens\nor a processor that its rules lack, so this says nothing about a real checkpoint, good or bad.",
         _reasons(outcomes, "unrunnable"),
     ]
     return "\n\n".join(parts) + "\n"

@@ -78,7 +78,7 @@ class Port:
         self.checkpoint, self.reference = shrink(architecture, folder / "model"), folder / "ref"
         self.picture = folder / "picture.png" if architecture.takes_pictures else None
         loader = transformers.AutoProcessor if self.picture else transformers.AutoTokenizer
-        self.processor = loader.from_pretrained(self.checkpoint)
+        self.processor: Any = loader.from_pretrained(self.checkpoint)
         self.inputs = self._inputs()
         self.model = architecture.auto_model.from_pretrained(self.checkpoint, dtype=torch.bfloat16)
         if not self.run().logits.isfinite().all():

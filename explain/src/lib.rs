@@ -15,6 +15,7 @@ mod residuals;
 mod search;
 #[cfg(test)]
 mod synthetic;
+mod worded;
 
 pub use backend::{Backend, Draw, Gains, Matrix, NearTie, Observed, Step, StepInputs, TOP_LOGITS};
 pub use exact::ExactCauses;
@@ -22,5 +23,6 @@ pub use hypothesis::{
     Candidate, Candidates, Hypothesis, Offset, Parameter, RowCount, Scale, Scoped, Setting, Traits, Wording,
 };
 pub use port::Port;
-pub use report::{Repro, Worded, exact_cause, needs_replays};
+pub use report::{Repro, exact_cause, needs_replays};
 pub use search::{Diagnosis, diagnose, is_rounding};
+pub use worded::Worded;

@@ -1,5 +1,5 @@
 import pytest
-from ports import Tiny
+from any_port import Tiny
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from ports import Subject
+from any_port import Subject
 from support import Dump, download, probe, reference
 
 OTHER_PROMPT = "Say what the lighthouse keeper saw that winter, and why nobody believed her."

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from ports import NO_ROUTES, Subject
+from any_port import NO_ROUTES, Subject
 from support import Dump, compare, download
 
 VIEWS = {"with routes": "layers", "without routes": NO_ROUTES, "argmax alone": "ids,argmax"}

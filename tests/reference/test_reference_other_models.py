@@ -6,9 +6,11 @@ import torch
 import transformers
 from support import PHOTO, Dump, reference, row_errors
 
+from bench.coverage.trial import Port
 from fixtures.make import families, tokenizer
 from fixtures.make.checkpoint import write
 from fixtures.make.sizes import Sizes
+from fixtures.shrink import Architecture
 
 SIZES = Sizes(layers=3, head_dim=16, tower_layers=2)
 
@@ -100,3 +102,13 @@ def test_text_models_give_their_own_logits(tmp_path, model_type, settings):
     assert row_errors(expected, np.vstack([dump["logits"], dump["decode.logits"]])).max() < 1e-5
     assert {"layer.1.attn", "layer.1.mlp", "layer.1.out"} <= dump.taps
     assert dump.manifest["floors"]["q8"]["layer.1.mlp"]["median"] > 0
+
+
+def test_a_model_that_takes_its_positions_from_the_mask_decodes_as_generate_does(tmp_path):
+    port = Port(Architecture("qwen2_5_omni_thinker"), tmp_path)
+    port.make_reference("--decode", "2", "--taps", "all", "--floor", "none")
+    inputs = {name: value.float() if value.is_floating_point() else value for name, value in port.inputs.items()}
+    model = type(port.model).from_pretrained(port.checkpoint, dtype=torch.float32)
+    steps = model.generate(**inputs, max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+    # The port's pixels were rounded to bf16.
+    assert row_errors(torch.cat(steps.logits[1:]), Dump(port.reference)["decode.logits"]).max() < 0.01

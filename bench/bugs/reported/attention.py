@@ -67,7 +67,7 @@ def keys_unpermuted_by_query_heads(port: Patcher) -> None:
 
     def there_and_back(weight: Tensor) -> Tensor:
         stored = weight.unflatten(0, (port.config.num_key_value_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-        return stored.unflatten(0, (port.config.num_attention_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(stored, 0, (port.config.num_attention_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
     for projection in port.each("self_attn.k_proj"):
         port.edit(projection.weight, there_and_back)

@@ -59,7 +59,7 @@ def block_scales_not_reordered(port: Patcher) -> Place:
         blocks = weight.unflatten(1, (-1, side)).unflatten(0, (-1, side))
         scales = blocks.abs().amax((1, 3), keepdim=True)
         stored = scales.unflatten(2, (3, -1)).transpose(2, 3).flatten(2, 3)
-        return (blocks / scales * stored).view_as(weight)
+        return torch.reshape(blocks / scales * stored, weight.shape)
 
     for matrix in port.each(site := "attn.c_attn", layers := port.some_layers()):
         port.edit(matrix.weight, rescaled)

@@ -11,6 +11,9 @@ const TEMPLATE_FIX: &str = "Build the prompt as the checkpoint's chat template a
 const QUOTED_PLACES: usize = 3;
 const QUOTED_CHARACTERS: usize = 120;
 
+/// Lists that differ in more places are other texts, and are told as one change.
+const MOST_CHANGES: usize = 16;
+
 /// A token that is repeated this often is quoted once, with its count.
 const LONG_RUN: usize = 4;
 
@@ -30,7 +33,7 @@ struct Change<'a> {
     row: usize,
     old: &'a [i64],
     new: &'a [i64],
-    /// For a move, the port's row at which the text now starts.
+    /// The port's row at which `new` starts, or for a move `old`.
     to: usize,
 }
 
@@ -74,6 +77,12 @@ fn changes<'a>(expected: &'a [i64], found: &'a [i64], text: &dyn Fn(&[i64]) -> S
             DiffTag::Replace => Kind::Replaced,
         };
         changes.push(Change { kind, row, old, new, to });
+    }
+    if let [first, .., last] = &changes[..]
+        && changes.len() > MOST_CHANGES
+    {
+        let (old, new) = (&expected[first.row..last.row + last.old.len()], &found[first.to..last.to + last.new.len()]);
+        return vec![Change { kind: Kind::Replaced, old, new, ..*first }];
     }
     let is_move =
         |lost: &Change, added: &Change| (lost.kind, added.kind) == (Kind::Lost, Kind::Added) && lost.old == added.new;
@@ -125,6 +134,11 @@ mod tests {
         let [expected, found] = [expected, found].map(|text| Vec::from_iter(text.bytes().map(i64::from)));
         let text = |ids: &[i64]| String::from_iter(ids.iter().map(|&id| char::from(id as u8))).replace('&', "ab");
         super::describe(&expected, &found, &text).into_iter().map(|one| format!("{}: {}", one.id, one.what)).collect()
+    }
+
+    #[test]
+    fn another_text_is_one_change() {
+        assert_eq!(described(&"a.b.".repeat(20), &"c.d.".repeat(20)).len(), 1);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use layerbisect_compare::{Cause, CauseDetails, CauseValue, Report, Side};
 use layerbisect_dump::{Site, Tap};
 
 use crate::port::Port;
-use crate::report::Worded;
+use crate::worded::Worded;
 
 /// What is known of the ids and positions.
 #[derive(Default)]

@@ -8,13 +8,7 @@ use crate::hypothesis::{Candidate, Candidates, Parameter, Wording};
 use crate::proof::thresholds::Z_SCORE;
 use crate::residuals::{Noise, Residuals};
 use crate::search::Finding;
-
-/// A cause, as the report holds it.
-#[derive(Clone)]
-pub struct Worded {
-    pub(crate) cause: Cause,
-    pub(crate) details: CauseDetails,
-}
+use crate::worded::Worded;
 
 /// A mistake that was recognised in ids or positions, which leave nothing unexplained.
 pub fn exact_cause(candidate: &Candidate, evidence: &str) -> Worded {

@@ -15,13 +15,14 @@ use layerbisect_compare::{Cause, Explanation, Report, Tested, Verdict};
 use layerbisect_dump::Tap;
 use layerbisect_dump::words::some_of;
 
-pub use causes::{Worded, exact_cause};
+pub use causes::exact_cause;
 pub use repro::Repro;
 
 use crate::exact::ExactCauses;
 use crate::hypothesis::{Candidate, Candidates, Hypothesis, Setting};
 use crate::port::Port;
 use crate::search::Diagnosis;
+use crate::worded::Worded;
 
 /// Whether replays can add anything to compare's report. They can't to a match, or to a dump that was taken wrongly.
 pub fn needs_replays(report: &Report) -> bool {

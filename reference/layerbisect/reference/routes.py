@@ -64,7 +64,7 @@ class Routes(TorchFunctionMode):
         force: Callable[[Place], Tensor | None] = lambda _: None,
         with_margins: bool = False,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._layers, self._take, self._force, self._with_margins = layers, take, force, with_margins
         self._call: _Call | None = None
         self._exits = ExitStack()
@@ -75,7 +75,7 @@ class Routes(TorchFunctionMode):
             for index, router in enumerate(of_layer):
                 self._hook(router, Place(layer, index, is_tapped=router == tapped_router(self._layers[layer])))
         if any(found):  # a mode slows every operation, so other models are spared
-            super().__enter__()  # type: ignore[no-untyped-call]
+            super().__enter__()
             self._exits.push(super().__exit__)
         return self
 
@@ -154,11 +154,12 @@ class Routes(TorchFunctionMode):
         logits = call.product if call.logits is None else call.logits
         # A `topk` whose indices nothing reads only sums the best scores, and can't flip.
         choices = [choice for choice in call.choices if choice.is_used or choice is call.choices[-1]]
-        ids = [choice.indices for choice in choices if choice.group_size == 1] or [call.ids]
-        if logits is None or ids[0] is None:
+        ids = [choice.indices for choice in choices if choice.group_size == 1]
+        ids = ids or ([] if call.ids is None else [call.ids])
+        if logits is None or not ids:
             return
         rows = logits.shape[:-1].numel()
-        experts = torch.cat([each.reshape(rows, -1) for each in ids if each is not None], dim=-1)
+        experts = torch.cat([each.reshape(rows, -1) for each in ids], dim=-1)
         margin = margins(choices, logits, call.product) if self._with_margins else None
         self._take(call.place, Route(logits.detach().reshape(rows, -1), experts, margin))
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -52,11 +53,8 @@ class Site:
             other = visit(output if isinstance(output, Tensor) else output[0])
             return None if other is None else with_first(output, other)
 
-        handle: AbstractContextManager[Any]
-        if self.is_input:
-            handle = self.module.register_forward_pre_hook(before, with_kwargs=True)
-        else:
-            handle = self.module.register_forward_hook(after)
+        register = partial(self.module.register_forward_pre_hook, before, with_kwargs=True)
+        handle: AbstractContextManager[Any] = register() if self.is_input else self.module.register_forward_hook(after)
         return handle
 
 

@@ -19,7 +19,7 @@ def layers_that_run(module: nn.Module, forward: Callable[[], Any]) -> list[nn.Mo
             stack.enter_context(member.register_forward_pre_hook(lambda layer, _: called.append(layer)))
         forward()
     running = [members for members in lists if any(member in called for member in members)]
-    heaviest = max(running, key=lambda members: sum(weight.numel() for weight in members.parameters()), default=[])
+    heaviest: Any = max(running, key=lambda members: sum(weight.numel() for weight in members.parameters()), default=[])
     classes = {type(member) for member in heaviest}
     passes = [layer for layer in called if type(layer) in classes]
     # A layer that only pictures reach, such as a cross-attention, must keep its number.

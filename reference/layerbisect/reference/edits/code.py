@@ -80,7 +80,7 @@ class File:
                         self._add(method, owner, node.name)
 
     def _add(self, node: ast.FunctionDef, holder: Any, owner: str | None) -> None:
-        first_line = min(part.lineno for part in (node, *node.decorator_list))
+        first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         for live in _inside_decorators(vars(holder).get(node.name), depth=8):
             code = live.__code__
             if (code.co_name, code.co_firstlineno, Path(code.co_filename).name) == (node.name, first_line, self.name):
@@ -88,9 +88,13 @@ class File:
                 return
 
 
-@cache
-def files_of(kind: type) -> tuple[File, ...]:
+def files_of(module: Any) -> tuple[File, ...]:
     """The files that define a module's class and its bases, other than torch's and transformers' shared code."""
+    return _files_of_class(module.__class__)
+
+
+@cache
+def _files_of_class(kind: type) -> tuple[File, ...]:
     names = dict.fromkeys(base.__module__ for base in kind.__mro__)
     return tuple(_file(name) for name in names if _is_a_models_own(name))
 

@@ -27,9 +27,9 @@ def function(name: str, values: Tensor) -> Tensor:
 
 
 def exchanged(parts: Any, first: int, second: int) -> list[Any]:
-    parts = list(parts)
-    parts[first], parts[second] = parts[second], parts[first]
-    return parts
+    others = list(parts)
+    others[first], others[second] = parts[second], parts[first]
+    return others
 
 
 def rope_with_other_pairs(rope: Any, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +44,7 @@ def rope_with_other_pairs(rope: Any, *args: Any, **kwargs: Any) -> Any:
     def spread(rows: Tensor, tables: Callable[[Any], Any]) -> Tensor:
         named = {name: tables(value) for name, value in kwargs.items()}
         result = rope(rows, *args[1:count], *map(tables, args[count:]), **named)
-        return (result if count == 1 else result[0]).isnan().flatten(0, -2).any(0)
+        return torch.isnan(result if count == 1 else result[0]).flatten(0, -2).any(0)
 
     rotated = spread(args[0], _as_nan).nonzero()[:, 0]
     first_unknown = torch.where(torch.arange(unknown.shape[-1], device=unknown.device) == rotated[0], unknown, args[0])

@@ -38,13 +38,13 @@ class Traced:
     def detail(self, node: ast.AST, *more: str) -> str:
         """What follows the module in a key. A file other than that of the module's class is named."""
         file = self.function.file
-        named = "" if file in files_of(type(self.module))[:1] else f"{file.stem}/"
+        named = "" if file in files_of(self.module)[:1] else f"{file.stem}/"
         return ":".join(["", named + label_of(node), *more])
 
 
 def traced_functions(trace: Trace) -> Iterator[Traced]:
     for (module, function), values in trace.values.items():
-        if function.file in files_of(type(module)):
+        if function.file in files_of(module):
             yield Traced(module, function, values)
 
 
@@ -55,7 +55,7 @@ def rewrite(patches: Patches, fault: Fault, plan: Callable[[Function, Any, str],
     stem, _, label = where.rpartition("/")
     is_made = False
     for module in patches.places.find(fault, name):
-        files = [file for file in files_of(type(module)) if not stem or file.stem == stem][:1]
+        files = [file for file in files_of(module) if not stem or file.stem == stem][:1]
         for function in (function for file in files for function in file.functions if label in function.nodes):
             if planned := plan(function, function.nodes[label], more):
                 patches.part(_Rewrites).add(module, function, planned)

@@ -61,7 +61,7 @@ class Trace:
                 patches.wrap(stage.holder, partial(self._rehearse, stack, stage))
             for module in self.places.of:
                 patches.wrap(module, partial(self._watch, module))
-            for file in {file for module in self.places.of for file in files_of(type(module))}:
+            for file in {file for module in self.places.of for file in files_of(module)}:
                 for function in file.functions:
                     patches.set(function.live, "__code__", _watched(function))
             patches.set(_Watcher, "trace", self)

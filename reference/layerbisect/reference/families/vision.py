@@ -26,8 +26,9 @@ class VisionFamily(Family):
     def prepare(self, request: Request) -> Prompt:
         inputs = self._process(request)
         ids = inputs.pop("input_ids")[0]
-        for unused in ("attention_mask", "video_metadata"):  # one unpadded prompt needs no mask
-            inputs.pop(unused, None)
+        inputs.pop("video_metadata", None)
+        if not self._needs_mask:
+            inputs.pop("attention_mask", None)
         if not (request.pictures or request.video):
             return Prompt(ids, torch.zeros_like(ids, dtype=torch.bool))
         # A few processors give bf16.
@@ -39,6 +40,11 @@ class VisionFamily(Family):
         adds_up = sum(crop.rows * crop.columns for crop in crops) == is_image.sum()
         return replace(prompt, crops=crops if adds_up else [])
 
+    @property
+    def _needs_mask(self) -> bool:
+        """One unpadded prompt needs no mask, but without it Qwen's Omni models give a picture flat positions."""
+        return self.checkpoint.architecture.endswith("_thinker")
+
     def placeholder_ids(self) -> list[int]:
         ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video"))
         return [token for token in ids if token is not None]
@@ -49,6 +55,8 @@ class VisionFamily(Family):
 
     def decode_inputs(self, prompt: Prompt, earlier_rows: int, rows: int) -> dict[str, Any]:
         """With cross-attention, new rows see the pictures that the prompt's last row saw."""
+        if "attention_mask" in prompt.inputs:
+            return {"attention_mask": torch.ones(1, earlier_rows + rows, dtype=torch.long)}
         mask = prompt.inputs.get("cross_attention_mask")
         return {} if mask is None else {"cross_attention_mask": mask[:, -1:].expand(-1, rows, -1, -1)}
 

@@ -107,7 +107,7 @@ class GainFitter:
         return best
 
     def _loss(self, fit: _Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
-        return ((self._replay(fit, mode)[self._rows] - self._wanted) / self._errors).square().sum(1).mean()
+        return torch.square((self._replay(fit, mode)[self._rows] - self._wanted) / self._errors).sum(1).mean()
 
     def _replay(self, fit: _Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
         def scaled(tensor: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def courses(session: Session, opening: Message, dumps: list[Taps]) -> tuple[Cour
     has_same_ids = opening["ids"] == opening["reference_ids"]
     requested = _requested(session, opening)
     if not len(ids) or not all(0 <= token < family.vocabulary for token in [*opening["ids"], *decode_ids]):
-        return requested and Course(requested, []), None
+        return Course(requested, []) if requested else None, None
 
     planes = torch.tensor(opening["positions"]).T if opening["positions"] else None
     is_the_references = has_same_ids and not opening["has_own_positions"]

@@ -167,7 +167,7 @@ class _Replay:
             return lambda: None
         needs = frozenset(tap for tap in plan.given | self.running if tap.startswith(("vision.", "pixels")))
         # Where nothing needs them, only their shapes and types matter.
-        key = (needs, self.taps, draw, mistakes.before_text) if needs else draw and draw.precision
+        key: Any = (needs, self.taps, draw, mistakes.before_text) if needs else draw and draw.precision
         known = stage.vision_outputs.get(key)
         outputs: dict[Any, list[Any]] = {module: [] for module in stage.trace.vision}
         for module in stage.trace.vision:

@@ -79,10 +79,10 @@ class Weights:
     def _widened(self, values: Tensor) -> Tensor:
         """A view of a stored weight is taken from its kept f32 copy, which spares converting it in every call."""
         for weight in self._running:
-            stored = self._stored[weight]
+            stored: Tensor = self._stored[weight]
             offset = (values.data_ptr() - stored.data_ptr()) // stored.element_size()
             if 0 <= offset < stored.numel() and values.dtype == stored.dtype and stored.is_contiguous():
-                return self._converted(weight, None).as_strided(values.shape, values.stride(), offset)
+                return torch.as_strided(self._converted(weight, None), values.shape, values.stride(), offset)
         return values.float()
 
     def _converted(self, weight: Tensor, draw: Draw | None) -> Tensor:

@@ -153,7 +153,7 @@ def _other_words(offers: Offers, setting: Setting) -> list[str]:
     if isinstance(value, str):
         if "act" in name:
             return [word for word in ACTIVATIONS if word != value]
-        files = files_of(type(configured(offers.trace.model))) + files_of(type(offers.trace.model.decoder))
+        files = files_of(configured(offers.trace.model)) + files_of(offers.trace.model.decoder)
         return sorted({word for file in files for word in compared_words(file, name)} - {value})
     if type(value) is int and (_COUNTS.search(name) or _SIZES.search(name)):
         return [str(value // 2), str(value * 2)] if value > 16 else list(other_counts(value).names)
@@ -178,7 +178,7 @@ def _could_be_null(setting: Setting) -> bool:
 
 
 def _default(setting: Setting) -> Any:
-    value = vars(_default_config(type(setting.config))).get(setting.attribute)
+    value = vars(_default_config(setting.config.__class__)).get(setting.attribute)
     for key in setting.within:
         value = value.get(key) if isinstance(value, dict) else None
     return value

@@ -68,7 +68,7 @@ def _add(
     offers: Offers, wording: Wording, traced: Traced, node: Any, *more: str, parameter: Parameter = None, **fields: Any
 ) -> None:
     detail, source = traced.detail(node, *more), traced.function.source(node)
-    offers.add(wording, traced.module, detail, parameter, source, **{"code": quoted(node)} | fields)
+    offers.add(wording, traced.module, detail, parameter, source, None, **{"code": quoted(node)} | fields)
 
 
 def _offer_operation(offers: Offers, traced: Traced, node: ast.BinOp | ast.UnaryOp | ast.Call) -> None:
