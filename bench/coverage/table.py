@@ -55,7 +55,8 @@ def page(outcomes: Sequence[Outcome]) -> str:
     parts += ["## Those that fail", _reasons(outcomes, "failed")]
     parts += [
         "## Those that were not tested",
-        "`fixtures/shrink` gave no checkpoint of these that transformers can build and run in bf16. Most need sizes, tokens\nor a processor that its rules lack, so this says nothing about a real checkpoint, good or bad.",
+        "`fixtures/shrink` gave no checkpoint of these that transformers can build and run in bf16. Most need sizes,\n"
+        "tokens or a processor that its rules lack, so this says nothing about a real checkpoint, good or bad.",
         _reasons(outcomes, "unrunnable"),
     ]
     return "\n\n".join(parts) + "\n"

@@ -59,7 +59,8 @@ impl Extent<'_> {
         let mut layers: BTreeSet<usize> = present.iter().flat_map(|test| &test.layers).copied().collect();
         // A step may also run an earlier layer for what that hands on. The earlier layer's own step speaks for it.
         let own = |test: &Tested| self.residuals.step(test.step).layers.clone();
-        let is_cleared = |layer: &usize| tested.iter().any(|test| own(test).contains(layer));
+        let is_cleared =
+            |layer: &usize| tested.iter().any(|test| own(test).contains(layer) && test.layers.contains(layer));
         layers.retain(|layer| present.iter().any(|test| own(test).contains(layer)) || !is_cleared(layer));
         let candidate = proved.candidate.in_layers(proved.candidate.layers.is_some().then_some(layers));
         let finding = Finding { candidate, steps: present.iter().map(|test| test.step).collect() };

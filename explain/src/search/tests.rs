@@ -71,14 +71,25 @@ fn a_look_alike_is_not_named() {
     }
 }
 
-#[test]
-fn hypotheses_that_the_dump_cannot_tell_apart_are_a_tie() {
+/// Searches a port that has a bug of this size, with the true hypothesis and one that differs from it far under the noise.
+fn with_a_twin(size: f32) -> super::Findings {
     let mut port = Synthetic::new(0, 2);
-    let signature = port.random("bug") * 10.0;
+    let signature = port.random("bug") * size;
     port.plant(&signature, 0..2);
     port.add(&signature + port.random("difference") * 0.01);
     port.add(signature);
-    let found = port.search();
+    port.search()
+}
+
+#[test]
+fn hypotheses_that_the_dump_cannot_tell_apart_are_a_tie() {
+    let found = with_a_twin(3.0);
     assert!(found.named.is_empty());
     assert_eq!(found.tie.map(|tie| tie.hypotheses.len()), Some(2));
+}
+
+#[test]
+fn hypotheses_that_compute_the_same_function_are_one_cause() {
+    let found = with_a_twin(10.0);
+    assert!(found.named.len() == 1 && found.tie.is_none());
 }
