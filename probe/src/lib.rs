@@ -28,7 +28,6 @@ use clap::Parser;
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     process::report_panics_as_errors();
-    process::keep_freed_memory();
     process::skip_teardown();
     commands::dispatch(&cli::Cli::parse()).unwrap_or_else(|error| {
         progress::say(format!("error: {error:#}"));

@@ -25,16 +25,6 @@ pub fn report_panics_as_errors() {
     }));
 }
 
-/// glibc hands every large block back to the kernel, so each layer's tensors would fault all their pages in again.
-pub fn keep_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `mallopt` only sets the allocator's parameters, and no other thread has started yet.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_MAX, 0);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, libc::c_int::MAX);
-    }
-}
-
 /// At exit, libtorch would take its thousands of operators out of its tables one by one, which is a third of a short run.
 pub fn skip_teardown() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

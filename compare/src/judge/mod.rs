@@ -66,6 +66,12 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
             }
             _ => Some(float_tap(floors, &flips, tap, &measured.floats[&tap].relative, &mut carried)),
         };
+        // Once the port is wrong, any row may have flipped. A tap that has no other row then says nothing.
+        let is_blind = |report: &TapReport| {
+            report.is_all_set_aside() && judged.taps.iter().any(|tap| tap.status == Status::Diverged)
+        };
+        let report = report
+            .map(|report| if is_blind(&report) { TapReport { status: Status::Unclear, ..report } } else { report });
         judged.taps.extend(report.map(|report| name_non_finite(floors, report)));
     }
     judged.taps.extend(excerpts::judge(floors, measured));

@@ -139,7 +139,7 @@ fn without_failure(taps: &[TapReport]) -> Verdict {
         status => status,
     };
     match taps.iter().map(status).max() {
-        _ if !in_layers().any(|tap| tap.rows > 0) => Verdict::Inconclusive,
+        _ if !in_layers().any(|tap| tap.rows > 0 && !tap.is_all_set_aside()) => Verdict::Inconclusive,
         Some(Status::Match) => Verdict::Match,
         Some(Status::Noise) => Verdict::Noise,
         _ => Verdict::Inconclusive,

@@ -325,6 +325,11 @@ impl TapReport {
         self.steady_errors.as_ref().unwrap_or(&self.errors)
     }
 
+    /// Whether each of its rows was rerouted, with no floor to hold it to.
+    pub(crate) fn is_all_set_aside(&self) -> bool {
+        !self.rerouted.is_empty() && self.floor == 0.0
+    }
+
     /// If so, `median` says little: it is of the finite rows alone.
     pub(crate) fn is_mostly_non_finite(&self) -> bool {
         2 * self.errors.iter().filter(|error| error.is_infinite()).count() > self.rows

@@ -1,9 +1,9 @@
 //! Whether the error of a step that no hypothesis explains lies in the channels of one matrix.
 
-use super::thresholds::{LEFT_BY_A_FITTED_VALUE, WRONG_ROW};
+use super::thresholds::{LEFT_BY_A_FITTED_VALUE, MENDED_ROWS, WRONG_ROW};
 use crate::backend::{Gains, NearTie};
 use crate::hypothesis::Candidates;
-use crate::residuals::{Noise, Residual, Residuals};
+use crate::residuals::{Noise, Residual, Residuals, quantile};
 
 /// Gains that were fitted on every other wrong row, and the share of the other rows' squared error that they explain.
 /// `None` unless they leave only rounding there.
@@ -23,6 +23,6 @@ pub fn proved_gains(residuals: &Residuals, step: usize, mistakes: &Candidates) -
     let of_held_out = |residual: &Residual| Vec::from_iter(held_out.iter().map(|&row| residual.rows[row]));
     let energy = |rows: Vec<f32>| rows.into_iter().map(|error| f64::from(error).powi(2)).sum::<f64>();
     let left = energy(of_held_out(&after)) / energy(of_held_out(&before));
-    let is_rounding = Residual { rows: of_held_out(&after), surprise: None }.excess() <= 1.0;
+    let is_rounding = quantile(&of_held_out(&after), MENDED_ROWS) <= WRONG_ROW.into();
     (is_rounding && left <= LEFT_BY_A_FITTED_VALUE).then_some((gains, 1.0 - left))
 }

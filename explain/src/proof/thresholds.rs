@@ -76,6 +76,10 @@ pub const CLEAR_RISE: f64 = 1.15;
 /// A fitted value must take away more than it leaves: this is the largest share of the squared error that may be left.
 pub const LEFT_BY_A_FITTED_VALUE: f64 = 0.5;
 
+/// Gains on a matrix's channels must leave rounding in this share of the wrong rows that they were not fitted on. Not in
+/// all, since they move the routes of a mixture, and some of the new ones are near-ties.
+pub const MENDED_ROWS: f64 = 0.75;
+
 /// A scale this close to the healthy one is not told from rounding, whose bias can shrink things by as much.
 pub const LEAST_FACTOR: f64 = 1.03;
 

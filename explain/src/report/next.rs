@@ -1,7 +1,7 @@
 //! What the user should do next.
 
 use layerbisect_compare::{Advice, Explanation, Report, Verdict};
-use layerbisect_dump::{Part, Site, Stage};
+use layerbisect_dump::{Part, Site, Stage, Tap};
 
 use super::causes::flag;
 use crate::exact::ExactCauses;
@@ -22,7 +22,7 @@ impl Diagnosis<'_> {
             return format!(
                 "{} fit equally well, so none is named. Try a longer prompt or a finer precision, or dump {}.",
                 rivals.join(" and "),
-                finer_taps(port, report)
+                finer_taps(port, report.tap)
             );
         }
         if let Some(finding) = &self.found.resemblance {
@@ -41,7 +41,7 @@ impl Diagnosis<'_> {
             _ if explanation.step.is_some() => format!(
                 "No {hypothesis} reproduces this step. `--repro DIR` writes it as a unit test; to narrow it \
                  down, dump {}.",
-                finer_taps(port, report)
+                finer_taps(port, explanation.step.as_ref().map(|step| step.tap))
             ),
             _ if has_causes => AFTER_A_CAUSE.into(),
             Verdict::Diverged if precision > report.precision => format!(
@@ -70,8 +70,8 @@ impl Diagnosis<'_> {
 }
 
 /// The taps that would cut the wrong step into smaller ones.
-fn finer_taps(port: &Port, report: &Report) -> String {
-    match report.tap.map(|tap| tap.site) {
+fn finer_taps(port: &Port, wrong: Option<Tap>) -> String {
+    match wrong.map(|tap| tap.site) {
         Some(Site::Layer(layer, _)) if !port.has(Site::Layer(layer, Part::Attn)) => {
             format!("every layer.N.out, and layer.{layer}.attn and layer.{layer}.mlp")
         }

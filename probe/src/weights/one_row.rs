@@ -10,11 +10,8 @@ use tch::{Device, Kind, Tensor};
 
 use crate::tensors::to_host;
 
-/// Sums that run side by side: four AVX2 registers.
+/// Sums that run side by side, which the compiler makes into vector code.
 const LANES: usize = 32;
-
-/// Weights are asked for a page before their turn, since the CPU's own prefetching stops at the end of each page.
-const AHEAD: usize = 2048;
 
 /// A thread takes at least this many weights at a time.
 const TASK_WEIGHTS: usize = 1 << 16;
@@ -32,7 +29,7 @@ pub fn multiply(x: &Tensor, matrix: &Tensor) -> Option<Tensor> {
     let tasks = Mutex::new(products.chunks_mut(rows).zip(weights.chunks(rows * width)));
     let work = || {
         while let Some((products, weights)) = tasks.lock().ok().and_then(|mut tasks| tasks.next()) {
-            fill_in_vector_code(products, weights, &x);
+            fill(products, weights, &x);
         }
     };
     if weights.len() > TASK_WEIGHTS {
@@ -62,28 +59,12 @@ fn on_each_thread(work: &(impl Fn() + Sync)) {
     rayon::broadcast(|_| work());
 }
 
-fn fill_in_vector_code(products: &mut [f32], weights: &[u16], x: &[f32]) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn with_avx2(products: &mut [f32], weights: &[u16], x: &[f32]) {
-            fill(products, weights, x);
-        }
-        // SAFETY: the CPU has AVX2.
-        return unsafe { with_avx2(products, weights, x) };
-    }
-    fill(products, weights, x);
-}
-
-/// Inlined, so that it is compiled for its caller's instruction set.
-#[inline(always)]
 fn fill(products: &mut [f32], weights: &[u16], x: &[f32]) {
     let widen = |bits: u16| f32::from_bits(u32::from(bits) << 16);
     let (x_blocks, x_rest) = x.as_chunks::<LANES>();
     for (product, row) in products.iter_mut().zip(weights.chunks_exact(x.len())) {
         let ((blocks, rest), mut sums) = (row.as_chunks::<LANES>(), [0.0; LANES]);
         for (block, x) in blocks.iter().zip(x_blocks) {
-            prefetch(block.as_ptr().wrapping_add(AHEAD));
             for lane in 0..LANES {
                 sums[lane] += widen(block[lane]) * x[lane];
             }
@@ -94,15 +75,6 @@ fn fill(products: &mut [f32], weights: &[u16], x: &[f32]) {
         let eight: [f32; 8] = from_fn(|lane| (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24]));
         let [a, b, c, d] = from_fn(|lane| eight[lane] + eight[lane + 4]);
         *product = (a + c) + (b + d);
-    }
-}
-
-#[inline(always)]
-fn prefetch(_weight: *const u16) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: it is only a hint, and any address will do.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_weight.cast());
     }
 }
 

@@ -107,7 +107,8 @@ class GainFitter:
         return best
 
     def _loss(self, fit: _Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
-        return torch.square((self._replay(fit, mode)[self._rows] - self._wanted) / self._errors).sum(1).mean()
+        """From the mean of the rows' norms, which a few flipped routes move less than they would a sum of squares."""
+        return torch.square(((self._replay(fit, mode)[self._rows] - self._wanted) / self._errors).norm(dim=1).mean())
 
     def _replay(self, fit: _Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
         def scaled(tensor: Tensor) -> Tensor:
