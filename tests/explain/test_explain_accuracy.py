@@ -22,7 +22,15 @@ FAULTS = {
         "chunk-recurrent-state-dropped",
         "head-tied",
     ],
-    "qwen3_vl": ["pixel-mean-std", "deepstack-skipped", "positions-1d", "decode-delta-lost", "rope-theta", "window"],
+    "qwen3_vl": [
+        "pixel-mean-std",
+        "exif-ignored",
+        "deepstack-skipped",
+        "positions-1d",
+        "decode-delta-lost",
+        "rope-theta",
+        "window",
+    ],
 }
 OUTSIDE = {
     "minicpmv4_7": ["merge-by-columns", "conv-kernel-reversed", "norm-weights-mixed-up", "scores-soft-capped"],

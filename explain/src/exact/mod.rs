@@ -4,7 +4,7 @@ mod ids;
 mod positions;
 
 use layerbisect_compare::{Cause, CauseDetails, CauseValue, Report, Side};
-use layerbisect_dump::{Site, Tap};
+use layerbisect_dump::{Site, Stage, Tap};
 
 use crate::port::Port;
 use crate::worded::Worded;
@@ -30,13 +30,15 @@ impl ExactCauses {
     /// Describes wrong ids or positions that no cause covers yet. `text` is the tokenizer's text of some ids.
     pub fn describe_the_rest(&mut self, port: &Port, report: &Report, text: &dyn Fn(&[i64]) -> String) {
         let has_cause = |site: Site| self.causes.iter().any(|(tap, _)| tap.site == site);
+        // A picture that is turned or cut otherwise has other positions too, and those are no further mistake.
+        let has_right_inputs = report.stage != Some(Stage::Inputs);
         if port.ids != port.reference_ids {
             if !has_cause(Site::Ids) && self.rivals.len() < 2 {
                 let evidence = "That is the whole difference between the two lists of ids.";
                 let described = ids::describe(&port.reference_ids, &port.ids, text);
                 self.causes.extend(described.into_iter().map(|one| (Site::Ids.into(), one.worded(evidence.into()))));
             }
-        } else if port.has_own_positions && !has_cause(Site::Positions) {
+        } else if port.has_own_positions && has_right_inputs && !has_cause(Site::Positions) {
             let [expected, found] = [Side::Reference, Side::Ours].map(|side| planes(port, side));
             let rows = expected.len().min(found.len());
             let wrong = (0..rows).filter(|&row| expected[row] != found[row]).count();

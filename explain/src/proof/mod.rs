@@ -61,9 +61,10 @@ impl<'a> Claim<'a> {
         (projection.size() - 1.0).abs() <= SIZE_TOLERANCE + SIZE_STANDARD_ERRORS * projection.standard_error()
     }
 
-    /// Rules out a tiny signature that fits by chance.
+    /// Rules out a tiny signature that fits by chance, or that is the bias of rounding.
     fn is_significant(&self) -> bool {
-        self.projection().z_score() >= Z_SCORE
+        let is_above_bias = |&step: &usize| self.residuals.in_roundings(step, &self.all, &self.others) > ROUNDING_BIAS;
+        self.projection().z_score() >= Z_SCORE && self.steps.iter().any(is_above_bias)
     }
 
     /// Rules out a known mistake that mimics an unknown one on average.

@@ -30,6 +30,17 @@ fn is_significant() {
 }
 
 #[test]
+fn is_significant_only_above_the_bias_of_rounding() {
+    let alone = |size: f32| {
+        let mut port = Synthetic::new(1, 1);
+        port.errors[0] = port.random("signature") * size;
+        let candidate = port.add(port.errors[0].clone());
+        Claim::new(&port.residuals(), &[0], &candidate, Candidates::default()).is_significant()
+    };
+    assert_eq!([alone(0.02), alone(0.1)], [false, true]);
+}
+
+#[test]
 fn fits_each_row() {
     let uneven_by = |spread: f32, size: f32| {
         let sizes = Array2::from_shape_fn((ROWS, 1), |(row, _)| if row % 2 == 0 { 1.0 - spread } else { 1.0 + spread });

@@ -39,6 +39,10 @@ pub const EXACT_ROW: f32 = 1e-3;
 /// The z-score that a signature needs. Hundreds of hypotheses are tried, some with fitted values, and noise is not normal.
 pub const Z_SCORE: f64 = 6.0;
 
+/// Rounding is biased a little, in a way that no number of rows averages out: in bf16, by up to a sixth of one rounding.
+/// A signature must be larger than this share of one.
+pub const ROUNDING_BIAS: f64 = 0.25;
+
 /// How far a signature's size may be from 1 without any noise, since rounding can shrink a signature a little.
 pub const SIZE_TOLERANCE: f64 = 0.1;
 

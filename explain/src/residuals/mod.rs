@@ -115,6 +115,15 @@ impl<'a> Residuals<'a> {
         self.energy(steps, with) / self.energy(steps, without)
     }
 
+    /// How far apart two replays are, as a multiple of the error that merely storing the rows makes.
+    pub fn in_roundings(&self, step: usize, with: &Candidates, without: &Candidates) -> f64 {
+        let Some((with, without)) = self.comparable(step, with).zip(self.comparable(step, without)) else { return 0.0 };
+        let relative =
+            |(with, without)| f64::from(distance(with, without) / norm(without).max(1e-12)).min(f64::from(f32::MAX));
+        let rows: Vec<f64> = with.outer_iter().zip(without.outer_iter()).map(relative).collect();
+        mean_square(&rows).sqrt() / self.storage_error(step)
+    }
+
     /// How much of the error these mistakes could take away at their best size. Only the order means anything.
     pub fn promise(&self, steps: &[usize], with: &Candidates, without: &Candidates) -> f64 {
         let promise = |&step: &usize| {

@@ -86,7 +86,7 @@ class Weights:
         return values.float()
 
     def _converted(self, weight: Tensor, draw: Draw | None) -> Tensor:
-        stored = self._stored[weight]
+        stored: Tensor = self._stored[weight]
         form = draw if draw and draw.is_quantised and weight in self._axes else self._type(weight, draw)
         if form == stored.dtype:
             return stored
