@@ -40,6 +40,10 @@ impl<'a> Claim<'a> {
     /// One step can pass by luck, so a mistake is tested again on all the steps that it was found in.
     /// `peers` are the steps of their kind.
     pub fn holds_throughout(self, peers: &[usize]) -> bool {
+        // Its value has been fitted again since, and may have shrunk to nothing.
+        if !self.is_above_bias() {
+            return false;
+        }
         let claim = self.where_explained();
         if claim.steps.is_empty() || claim.is_no_look_alike() {
             return true;
@@ -63,8 +67,7 @@ impl<'a> Claim<'a> {
 
     /// Rules out a tiny signature that fits by chance, or that is the bias of rounding.
     fn is_significant(&self) -> bool {
-        let is_above_bias = |&step: &usize| self.residuals.in_roundings(step, &self.all, &self.others) > ROUNDING_BIAS;
-        self.projection().z_score() >= Z_SCORE && self.steps.iter().any(is_above_bias)
+        self.projection().z_score() >= Z_SCORE && self.is_above_bias()
     }
 
     /// Rules out a known mistake that mimics an unknown one on average.
@@ -115,6 +118,10 @@ impl<'a> Claim<'a> {
 
     fn share_left(&self) -> f64 {
         self.residuals.share_left(&self.steps, &self.all, &self.others)
+    }
+
+    fn is_above_bias(&self) -> bool {
+        self.steps.iter().any(|&step| self.residuals.in_roundings(step, &self.all, &self.others) > ROUNDING_BIAS)
     }
 
     fn is_no_look_alike(&self) -> bool {
