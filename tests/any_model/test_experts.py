@@ -56,6 +56,25 @@ def test_a_flipped_near_tie_is_rounding(mixtral, tmp_path, view):
         assert tap["max"] > 20 * tap["floor"] and row in tap["rerouted"]
 
 
+def test_a_hypothesis_that_only_tips_a_near_tie_is_not_proved(mixtral, tmp_path):
+    row = int(mixtral.truth["layer.1.margin"].argmin())
+    model, _ = with_a_flip(mixtral, 1)
+    tip = f"""
+import torch
+
+
+def apply(model):
+    def tip(_, __, output):
+        if len(output[2]) > {row}:
+            output[2][{row}, 1] = output[0][{row}].argsort()[-3]
+
+    model.model.layers[1].mlp.gate.register_forward_hook(tip)
+"""
+    (tmp_path / "tip.py").write_text(tip)
+    report = mixtral.explain(mixtral.dump(model, tmp_path / "ours"), "--hypothesis", tmp_path / "tip.py", expect=0)
+    assert not report["hypotheses"][0]["proved"]
+
+
 def test_explain_takes_a_flipped_near_tie_for_rounding(mixtral, tmp_path):
     report = mixtral.explain(mixtral.dump(with_a_flip(mixtral, 1)[0], tmp_path), expect=0)
     assert "layer.1.out" in report["steps"]["replayed"] and "decode.layer.3.out" in report["steps"]["replayed"]

@@ -40,10 +40,6 @@ impl<'a> Claim<'a> {
     /// One step can pass by luck, so a mistake is tested again on all the steps that it was found in.
     /// `peers` are the steps of their kind.
     pub fn holds_throughout(self, peers: &[usize]) -> bool {
-        // Its value has been fitted again since, and may have shrunk to nothing.
-        if !self.is_above_bias() {
-            return false;
-        }
         let claim = self.where_explained();
         if claim.steps.is_empty() || claim.is_no_look_alike() {
             return true;

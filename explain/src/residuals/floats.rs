@@ -17,6 +17,10 @@ const TELLING_SIGNATURE: f64 = 0.5;
 /// A draw is scaled to the size of the port's own noise. It counts as at least this large, in units of the healthy noise.
 const SMALLEST_DRAW: f64 = 0.25;
 
+/// A row has flipped if that excuses this many times its noise. Its weight is then cut to a share that is not quite 0.
+const FLIPPED: f32 = 3.0;
+const NEGLIGIBLE: f32 = 1e-3;
+
 pub struct FloatEvidence {
     observed: Rc<Observed>,
     /// The rows of the step's output that the port has.
@@ -33,6 +37,14 @@ impl FloatEvidence {
         let mut evidence = Self { observed, present, weights: Vec::new(), storage_error };
         let weight = |(row, noise): (ArrayView1<f32>, f32)| if norm(row).is_finite() { noise.recip() } else { 0.0 };
         evidence.weights = evidence.ours().outer_iter().zip(evidence.row_noise(healthy)).map(weight).collect();
+        // Any mistake that tips a near-tie would reproduce a flipped row, so such a row speaks for none.
+        let steady = Replay { exact: healthy.exact.clone(), noise: healthy.noise.clone(), near_ties: [].into() };
+        let noise = if healthy.near_ties.is_empty() { Vec::new() } else { evidence.row_noise(&steady) };
+        for (row, noise) in noise.into_iter().enumerate() {
+            if evidence.weights[row] * noise < 1.0 / FLIPPED {
+                evidence.weights[row] *= NEGLIGIBLE;
+            }
+        }
         evidence
     }
 
