@@ -22,7 +22,7 @@ def imports(crate):
     exports = re.findall(r"use (\w+)::([^;]+);", (source / "lib.rs").read_text())
     home = {name: module for module, names in exports for name in re.findall(r"\w+", names)}
     graph = defaultdict(set)
-    for file in source.rglob("*.rs"):
+    for file in (file for file in source.rglob("*.rs") if file.name != "tests.rs"):
         module = file.relative_to(source).parts[0].removesuffix(".rs")
         code = re.sub(r"//.*", "", file.read_text().split("#[cfg(test)]\nmod tests")[0])
         for paths in re.findall(r"\bcrate::(\{[^;]*\}|\w+)", code):

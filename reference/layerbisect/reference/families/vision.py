@@ -55,8 +55,6 @@ class VisionFamily(Family):
 
     def decode_inputs(self, prompt: Prompt, earlier_rows: int, rows: int) -> dict[str, Any]:
         """With cross-attention, new rows see the pictures that the prompt's last row saw."""
-        if "attention_mask" in prompt.inputs:
-            return {"attention_mask": torch.ones(1, earlier_rows + rows, dtype=torch.long)}
         mask = prompt.inputs.get("cross_attention_mask")
         return {} if mask is None else {"cross_attention_mask": mask[:, -1:].expand(-1, rows, -1, -1)}
 
