@@ -11,11 +11,15 @@ pub enum Precision {
     F16,
     Bf16,
     Q8,
+    /// Weights and activations in 8-bit integers, with one scale a row.
+    Int8,
+    /// Weights and activations in 8-bit floats.
+    Fp8,
     Q4,
 }
 
 impl Precision {
-    pub const ALL: [Precision; 5] = [Self::F32, Self::F16, Self::Bf16, Self::Q8, Self::Q4];
+    pub const ALL: [Precision; 7] = [Self::F32, Self::F16, Self::Bf16, Self::Q8, Self::Int8, Self::Fp8, Self::Q4];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -23,12 +27,14 @@ impl Precision {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::Q8 => "q8",
+            Self::Int8 => "int8",
+            Self::Fp8 => "fp8",
             Self::Q4 => "q4",
         }
     }
 
     pub fn is_quantised(self) -> bool {
-        matches!(self, Self::Q8 | Self::Q4)
+        self >= Self::Q8
     }
 }
 
@@ -45,6 +51,6 @@ impl FromStr for Precision {
         Self::ALL
             .into_iter()
             .find(|precision| precision.name().eq_ignore_ascii_case(name))
-            .ok_or_else(|| format!("`{name}` is not a precision; use f32, f16, bf16, q8 or q4"))
+            .ok_or_else(|| format!("`{name}` is not a precision; use f32, f16, bf16, q8, int8, fp8 or q4"))
     }
 }

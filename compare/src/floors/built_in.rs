@@ -16,7 +16,7 @@ pub(super) fn one_rounding(precision: Precision, rows: usize) -> Spread {
     match precision {
         Precision::F32 => scaled(Spread { median: 2e-6, p90: 5e-6, max: 2e-5 }, (rows as f64 / SHORT_PROMPT).max(1.0)),
         Precision::F16 => rounded(2.1e-4),
-        Precision::Bf16 | Precision::Q8 | Precision::Q4 => rounded(1.7e-3),
+        _ => rounded(1.7e-3),
     }
 }
 
@@ -31,6 +31,7 @@ pub(super) fn floor(pair: &Pair, tap: Tap, precision: Precision, bf16: Option<Ta
         Precision::F16 => like_bf16(1.0 / 5.0).unwrap_or(guess),
         Precision::Bf16 => guess,
         Precision::Q8 => like_bf16(3.0).map_or(guess, |floor| guess.at_least(floor)),
+        Precision::Int8 | Precision::Fp8 => like_bf16(12.0).map_or(guess, |floor| guess.at_least(floor)),
         Precision::Q4 => like_bf16(25.0).map_or(guess, |floor| guess.at_least(floor)),
     }
 }
@@ -55,6 +56,7 @@ fn first_layer(precision: Precision) -> f64 {
         Precision::F16 => 0.001,
         Precision::Bf16 => 0.008,
         Precision::Q8 => 0.015,
+        Precision::Int8 | Precision::Fp8 => 0.06,
         Precision::Q4 => 0.14,
     }
 }

@@ -179,6 +179,7 @@ fn by_count(floors: Floors, agreement: &Agreement) -> (Status, String) {
         Precision::F16 => 0.03,
         Precision::Bf16 => 0.12,
         Precision::Q8 => 0.2,
+        Precision::Int8 | Precision::Fp8 => 0.45,
         Precision::Q4 => 0.7,
     };
     let rows = agreement.rows as f64;

@@ -201,7 +201,7 @@ impl<'a> Residuals<'a> {
         match if self.step(step).is_text() { self.precision } else { self.precision.min(Precision::Bf16) } {
             Precision::F32 => 1e-5,
             Precision::F16 => 3e-4,
-            Precision::Bf16 | Precision::Q8 | Precision::Q4 => 1.6e-3,
+            _ => 1.6e-3,
         }
     }
 
