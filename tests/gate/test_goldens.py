@@ -33,7 +33,7 @@ def assert_small_golden(folder, model, *flags):
     assert len(dump["ids"]) >= 500
     assert sum(file.stat().st_size for file in folder.iterdir()) < 100_000
     assert dump["topk.logits"].shape == (len(dump["ids"]), 8)
-    assert list(dump.manifest["floors"]["bf16"]) == ["argmax"]
+    assert list(dump.manifest["floors"]["bf16"]) == ["topk.logits", "argmax"]
     assert compare(folder, folder, "--precision", "bf16", "--json").json["argmax"]["floor"] > 0.5
 
 

@@ -50,7 +50,8 @@ def test_a_quantised_floor_is_what_a_quantised_model_gives(tmp_path):
             module.weight.data = through_gguf(module.weight, "q4")
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, args: through_gguf(args[0], "q8"))
-    logits = model(torch.from_numpy(dump["ids"])[None]).logits[0].detach().numpy()
+    output = model(torch.from_numpy(dump["ids"])[None], output_hidden_states=True)
+    logits = output.logits[0].detach().numpy()
 
     errors, choices = row_errors(dump["logits"], logits), logits.argmax(-1)
     regret = dump["logits"].max(-1) - dump["logits"][np.arange(len(choices)), choices]
@@ -59,6 +60,11 @@ def test_a_quantised_floor_is_what_a_quantised_model_gives(tmp_path):
     assert floors["logits"] == pytest.approx(spread, rel=1e-3)
     flips = {"agreement": np.mean(choices == dump["argmax"]), "max_regret": regret.max(), "mean_regret": regret.mean()}
     assert floors["argmax"] == pytest.approx(flips, rel=1e-3)
+    best = (np.take_along_axis(logits, dump["topk.ids"], -1) - dump["topk.logits"]).std(-1, ddof=1)
+    assert floors["topk.logits"]["median"] == pytest.approx(np.median(best), rel=1e-3)
+    before, after = (output.hidden_states[n + 1][0].detach().numpy() - dump[f"layer.{n}.out"] for n in (0, 1))
+    added = np.linalg.norm(after - before, axis=-1) / np.linalg.norm(dump["layer.1.out"], axis=-1)
+    assert floors["layer.1.added"]["median"] == pytest.approx(np.median(added), rel=1e-3)
 
 
 def test_floors_cover_every_tap_and_leave_the_taps_alone(tmp_path):
@@ -68,7 +74,8 @@ def test_floors_cover_every_tap_and_leave_the_taps_alone(tmp_path):
     assert Dump(tmp_path / "plain").manifest["floors"] == {}
     dump = Dump(tmp_path / "floors")
     floors = dump.manifest["floors"]
-    assert set(floors["q4"]) == {tap for tap in dump.taps if not tap.endswith(("ids", "positions", "pixels"))}
+    beside = {key for key in floors["q4"] if key.endswith((".added", "topk.logits"))}
+    assert set(floors["q4"]) - beside == {tap for tap in dump.taps if not tap.endswith(("ids", "positions", "pixels"))}
     for tap in ("final_norm", "decode.final_norm"):
         f16, bf16, eight, four = (floor[tap]["median"] for floor in floors.values())
         assert 0 < 4 * f16 < bf16 < eight < four / 4

@@ -27,19 +27,37 @@ class _Errors:
         self.by_tap: dict[str, list[np.ndarray]] = defaultdict(list)
         self.of_rerouted: dict[str, list[np.ndarray]] = defaultdict(list)
         self._is_rerouted = np.zeros(prompt_rows, bool)  # whether a prompt row has taken other experts so far
+        self._last_output: tuple[str, Tensor] | None = None  # a layer's tap, and its difference from the f32 run
 
     def take(self, tap: str, values: Tensor) -> None:
+        if site(tap) == "logits":
+            self._take_best(tap.removesuffix("logits") + "topk", values)
         if not is_tap(tap) or site(tap) in _EXACT or tap not in self.record or len(values) == 0:
             return
-        is_of_prompt = tap.startswith(("layer.", "final_norm", "logits"))
         if tap.endswith(".experts"):
-            if is_of_prompt:
+            if tap.startswith("layer."):
                 wanted = np.sort(self.record.rows(tap, 0, len(values)))
                 self._is_rerouted |= (values.sort().values.cpu().numpy() != wanted).any(axis=1)
             return
         exact = torch.from_numpy(self.record.rows(tap, sum(map(len, self.by_tap[tap])), len(values)))
-        errors = ((values.float().cpu() - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-30)).numpy()
-        if is_of_prompt:
+        difference, norms = values.float().cpu() - exact, exact.norm(dim=-1).clamp(min=1e-30)
+        self._keep(tap, (difference.norm(dim=-1) / norms).numpy())
+        if tap.startswith("layer.") and tap.endswith(".out"):
+            layer = int(tap.split(".")[1])
+            if self._last_output and self._last_output[0] == f"layer.{layer - 1}.out":
+                added = difference - self._last_output[1]
+                self.by_tap[f"layer.{layer}.added"].append((added.norm(dim=-1) / norms).numpy())
+            self._last_output = tap, difference
+
+    def _take_best(self, name: str, logits: Tensor) -> None:
+        """The standard deviation of the errors of each row's best logits, which a softmax leaves as it is."""
+        if (tap := f"{name}.logits") in self.record:
+            rows = sum(map(len, self.by_tap[tap])), len(logits)
+            ids, exact = (torch.from_numpy(self.record.rows(each, *rows)) for each in (f"{name}.ids", tap))
+            self._keep(tap, (logits.cpu().gather(-1, ids.long()).float() - exact).std(-1).numpy())
+
+    def _keep(self, tap: str, errors: np.ndarray) -> None:
+        if tap.startswith(("layer.", "final_norm", "logits", "topk.")):
             first = sum(map(len, self.by_tap[tap]))
             self.of_rerouted[tap].append(errors[self._is_rerouted[first : first + len(errors)] & np.isfinite(errors)])
         self.by_tap[tap].append(errors)
@@ -89,7 +107,7 @@ def _run(
 def _row_floor(tap: str, errors: np.ndarray, prompt: Prompt) -> dict[str, Any]:
     floor: dict[str, Any] = _spread(errors)
     is_image = prompt.is_image.numpy()
-    has_prompt_rows = tap.split(".")[0] in ("embed", "layer", "final_norm", "logits")
+    has_prompt_rows = tap.split(".")[0] in ("embed", "layer", "final_norm", "logits", "topk")
     if has_prompt_rows and is_image.any() and not is_image.all():
         floor |= {"text": _spread(errors[~is_image]), "image": _spread(errors[is_image])}
     return floor

@@ -35,7 +35,8 @@ class Record(Writer):
 
     def rows(self, tap: str, start: int, count: int) -> np.ndarray:
         """Some rows of a tap that was written."""
-        width, (suffix, kind) = self._shapes[tap][1], ("i32", "<i4") if tap.endswith(".experts") else ("f32", "<f4")
+        suffix, kind = ("i32", "<i4") if tap.endswith((".experts", ".ids")) else ("f32", "<f4")
+        width = self._shapes[tap][1]
         values = np.fromfile(self._folder.path / f"{tap}.{suffix}", kind, count * width, offset=4 * start * width)
         return values.reshape(count, width)
 
