@@ -60,7 +60,7 @@ typedef struct {
 } layerbisect_dump;
 
 /* Makes `folder` if its parent exists, and removes the dump that was in it. `precision` tells `compare` how much
- * rounding to allow: "f32", "f16", "bf16", "q8", "q4" or NULL. */
+ * rounding to allow: "f32", "f16", "bf16", "q8", "int8", "fp8", "q4" or NULL. */
 static inline int layerbisect_open(layerbisect_dump *dump, const char *folder, const char *precision);
 
 /* Adds `rows` rows of `width` values in host memory to a tap. `ids` and `argmax` have width 1; `pixels` any width.
@@ -305,7 +305,7 @@ static inline int lb__write_manifest(layerbisect_dump *dump) {
 /* ---- The four calls ---- */
 
 static inline int layerbisect_open(layerbisect_dump *dump, const char *folder, const char *precision) {
-    static const char *const precisions[] = {"f32", "f16", "bf16", "q8", "q4", NULL};
+    static const char *const precisions[] = {"f32", "f16", "bf16", "q8", "int8", "fp8", "q4", NULL};
     size_t length = strlen(folder);
     memset(dump, 0, sizeof *dump);
     dump->lock = -1;
@@ -313,7 +313,7 @@ static inline int layerbisect_open(layerbisect_dump *dump, const char *folder, c
     if (length >= sizeof dump->folder) return lb__fail(dump, folder, "the path is too long");
     memcpy(dump->folder, folder, length);
     if (precision && !lb__is_one_of(precision, precisions)) {
-        return lb__fail(dump, precision, "is not a precision; give f32, f16, bf16, q8, q4 or NULL");
+        return lb__fail(dump, precision, "is not a precision; give f32, f16, bf16, q8, int8, fp8, q4 or NULL");
     }
     if (precision) snprintf(dump->precision, sizeof dump->precision, "\"%.4s\"", precision);
     else memcpy(dump->precision, "null", 4);

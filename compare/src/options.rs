@@ -6,7 +6,7 @@ use layerbisect_dump::Precision;
 #[derive(Debug, Clone, Default, clap::Args)]
 #[group(id = "compare_options")]
 pub struct Options {
-    /// The port's arithmetic: f32, f16, bf16, q8 or q4 [default: what its manifest says, else bf16]
+    /// The port's arithmetic: f32, f16, bf16, q8, int8, fp8 or q4, in any usual spelling [default: what its manifest says, else bf16]
     #[arg(long, value_name = "P")]
     pub precision: Option<Precision>,
 

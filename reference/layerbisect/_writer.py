@@ -11,10 +11,10 @@ import numpy as np
 
 from ._folder import FORMAT, FORMAT_VERSION, MANIFEST, TYPES, DumpError, Folder
 from ._positions import PLANE_COUNTS, three_planes
+from ._precisions import PRECISIONS, precision_of
 from ._taps import has_one_value_a_row, is_side_file, is_tap, site
 from ._version import __version__
 
-PRECISIONS = ("f32", "f16", "bf16", "q8", "q4")
 _SUFFIXES = {"float32": "f32", "float16": "f16", "float64": "f64", "int32": "i32"}
 
 
@@ -25,13 +25,14 @@ class Writer:
             dump.append("ids", ids)
             dump.append("layer.0.out", hidden_states)
 
-    `precision` (f32, f16, bf16, q8 or q4) tells `compare` how much rounding to allow. If the block ends with an
-    exception, the dump stays marked as unfinished and `compare` refuses it.
+    `precision` tells `compare` how much rounding to allow: f32, f16, bf16, q8, int8, fp8 or q4, in any usual spelling.
+    If the block ends with an exception, the dump stays marked as unfinished and `compare` refuses it.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, precision: str | None = None) -> None:
-        if precision not in (None, *PRECISIONS):
+        if precision is not None and precision_of(str(precision)) is None:
             raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+        precision = precision and precision_of(str(precision))
         #: Further keys for manifest.json, which is written on closing.
         self.manifest: dict[str, Any] = {"versions": {"layerbisect": __version__}, "precision": precision}
         self._shapes: dict[str, list[int]] = {}

@@ -85,11 +85,11 @@ def test_the_resamplers_faults_equal_the_same_bug_in_reference(tmp_path, monkeyp
 
 @pytest.fixture(scope="module")
 def floors(tmp_path_factory):
-    reference("--floor", "f16,bf16,q8,q4", "--dump", folder := tmp_path_factory.mktemp("ref"))
+    reference("--floor", "f16,bf16,q8,int8,fp8,q4", "--dump", folder := tmp_path_factory.mktemp("ref"))
     return Dump(folder)
 
 
-@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8", "q4"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "q8", "int8", "fp8", "q4"])
 def test_each_dtype_moves_the_taps_as_it_moves_transformers(tmp_path, floors, dtype):
     probe("--dtype", dtype, "--dump", tmp_path)
     ours = Dump(tmp_path)

@@ -39,7 +39,7 @@ def refused(tmp_path, monkeypatch):
         (["--size", "5x5"], "--size needs --solid"),
         (["--decode", "-3"], "--decode wants a number of steps"),
         (["--decode", "9" * 30], "--decode wants a number of steps"),
-        (["--floor", "q5"], "--floor wants none, or some of"),
+        (["--floor", "q3"], "--floor wants none, or some of"),
         (["--taps", "layer.*.output"], "`layer.*.output` matches no tap"),
         (["--taps", "layer.99.out"], "--taps names no tap of this model, which has 8 text layers"),
         (["--video", "x", "--fps", "nan"], "--fps wants a number"),

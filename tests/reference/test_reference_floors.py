@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from layerbisect.reference.rounding import q4, q8
+from layerbisect.reference.grids import E4M3, Q4, Q8
 from support import MODELS, PHOTO, Dump, assert_match, edited_checkpoint, reference, row_errors
 
 GGUF_TYPES = {"q8": gguf.GGMLQuantizationType.Q8_0, "q4": gguf.GGMLQuantizationType.Q4_0}
@@ -16,12 +16,18 @@ def through_gguf(values, precision):
     return torch.from_numpy(gguf.dequantize(gguf.quantize(values.detach().numpy(), kind), kind))
 
 
-@pytest.mark.parametrize(("precision", "quantise"), [("q8", q8), ("q4", q4)])
+@pytest.mark.parametrize(("precision", "quantise"), [("q8", Q8.rounded), ("q4", Q4.rounded)])
 def test_blocks_are_rounded_as_gguf_does(precision, quantise):
     values = torch.randn(200, 96, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 3, 200)[:, None]
     values[0] = 0
     values[1] = (torch.arange(96) % 32 - 15.5).index_fill(0, torch.tensor([0, 32, 64]), 127)  # halves
     assert torch.equal(quantise(values), through_gguf(values, precision))
+
+
+def test_e4m3_is_rounded_as_torch_does():
+    values = torch.randn(50, 4096, generator=torch.Generator().manual_seed(0)) ** 5
+    values[:, 0] = 448 * 2**12  # a power of two as the scale, so that both divide exactly
+    assert torch.equal(E4M3.rounded(values), (values / 2**12).to(torch.float8_e4m3fn).float() * 2**12)
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
@@ -79,7 +85,8 @@ def test_floors_cover_every_tap_and_leave_the_taps_alone(tmp_path):
     for tap in ("final_norm", "decode.final_norm"):
         f16, bf16, eight, four = (floor[tap]["median"] for floor in floors.values())
         assert 0 < 4 * f16 < bf16 < eight < four / 4
-    assert floors["q4"]["pooled"] == floors["bf16"]["pooled"]
+    assert floors["q4"]["vision.layer.1.out"] == floors["bf16"]["vision.layer.1.out"]
+    assert floors["q4"]["pooled"]["median"] > 5 * floors["bf16"]["pooled"]["median"]  # the projector is quantised
     assert floors["bf16"]["embed"]["image"] == floors["bf16"]["pooled"]
     assert floors["bf16"]["embed"]["text"]["max"] == 0  # the table is stored in bf16
 

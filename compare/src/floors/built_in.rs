@@ -1,4 +1,5 @@
-//! Floors for when none was measured. They lie above llama.cpp's and transformers' errors on SmolVLM.
+//! Floors for when none was measured. They lie above llama.cpp's and transformers' errors on SmolVLM, and those of
+//! `int8` and `fp8` above what `reference --floor` measures on SmolVLM, SmolLM2 and GPT-2.
 
 use layerbisect_dump::{Part, Precision, Site, Spread, Tap};
 
@@ -24,6 +25,9 @@ pub(super) fn one_rounding(precision: Precision, rows: usize) -> Spread {
 pub(super) fn floor(pair: &Pair, tap: Tap, precision: Precision, bf16: Option<TapFloor>) -> TapFloor {
     let like_bf16 =
         |factor| bf16.map(|bf16| TapFloor { source: FloorSource::BuiltIn, ..bf16.map(|own| scaled(own, factor)) });
+    if precision.is_quantised() && !tap.site.is_per_token() {
+        return like_bf16(1.0).unwrap_or_else(|| guess(pair, tap, Precision::Bf16)).adding(projector(precision));
+    }
     let guess = guess(pair, tap, precision);
     match precision {
         Precision::F32 => like_bf16(1.0 / 4096.0).unwrap_or(guess),
@@ -31,22 +35,31 @@ pub(super) fn floor(pair: &Pair, tap: Tap, precision: Precision, bf16: Option<Ta
         Precision::F16 => like_bf16(1.0 / 5.0).unwrap_or(guess),
         Precision::Bf16 => guess,
         Precision::Q8 => like_bf16(3.0).map_or(guess, |floor| guess.at_least(floor)),
-        Precision::Int8 | Precision::Fp8 => like_bf16(12.0).map_or(guess, |floor| guess.at_least(floor)),
+        Precision::Int8 | Precision::Fp8 => like_bf16(8.0).map_or(guess, |floor| guess.at_least(floor)),
         Precision::Q4 => like_bf16(25.0).map_or(guess, |floor| guess.at_least(floor)),
     }
 }
 
 fn guess(pair: &Pair, tap: Tap, precision: Precision) -> TapFloor {
-    let heavy_tailed = |median: f64| Spread { median, p90: 2.0 * median, max: 6.0 * median };
     let tower = |site| heavy_tailed(first_layer(precision.min(Precision::Bf16)) * growth(site));
     if !tap.site.is_per_token() {
         return TapFloor::new(tower(tap.site), tower(tap.site), FloorSource::BuiltIn);
     }
     let text = heavy_tailed(first_layer(precision) * growth(tap.site));
-    let image = combine(text, tower(Site::Pooled), f64::hypot);
+    let pooled = combine(tower(Site::Pooled), projector(precision), f64::hypot);
+    let image = combine(text, pooled, f64::hypot);
     let sees_picture = pair.layout().has_picture() && tap.site != Site::Embed;
-    let after_image = if sees_picture { combine(text, scaled(tower(Site::Pooled), 0.5), f64::hypot) } else { text };
+    let after_image = if sees_picture { combine(text, scaled(pooled, 0.5), f64::hypot) } else { text };
     TapFloor { text, image, after_image, source: FloorSource::BuiltIn }
+}
+
+/// What quantising the projector adds to the tower's error. Its few matrices add as much as a layer's do.
+fn projector(precision: Precision) -> Spread {
+    heavy_tailed(if precision.is_quantised() { first_layer(precision) } else { 0.0 })
+}
+
+fn heavy_tailed(median: f64) -> Spread {
+    Spread { median, p90: 2.0 * median, max: 6.0 * median }
 }
 
 /// The median row error after one layer.
@@ -56,7 +69,9 @@ fn first_layer(precision: Precision) -> f64 {
         Precision::F16 => 0.001,
         Precision::Bf16 => 0.008,
         Precision::Q8 => 0.015,
-        Precision::Int8 | Precision::Fp8 => 0.06,
+        // One scale for a whole row of activations, whose outliers leave the other values few steps.
+        Precision::Int8 => 0.06,
+        Precision::Fp8 => 0.05,
         Precision::Q4 => 0.14,
     }
 }

@@ -101,9 +101,10 @@ impl Floors<'_> {
         })
     }
 
-    /// Quantised engines keep the tower and the projector in 16 bits.
+    /// Quantised engines keep the tower in 16 bits, but not always the projector.
     pub fn precision_at(&self, tap: Tap) -> Precision {
-        if tap.site.is_per_token() { self.precision } else { self.precision.min(Precision::Bf16) }
+        let is_quantised = tap.site.is_per_token() || matches!(tap.site, Site::Pooled | Site::Deepstack(_));
+        if is_quantised { self.precision } else { self.precision.min(Precision::Bf16) }
     }
 
     fn of_precision(&self, tap: Tap, precision: Precision) -> TapFloor {

@@ -161,7 +161,7 @@ pub struct RunArgs {
     #[arg(long, value_name = "N", default_value = "0", value_parser = values::chunk, allow_hyphen_values = true)]
     pub chunk: usize,
 
-    /// Round as f32, f16, bf16, q8 or q4 does
+    /// Round as f32, f16, bf16, q8, int8, fp8 or q4 does
     #[arg(long, value_name = "TYPE", default_value = "f32")]
     pub dtype: Precision,
 

@@ -39,7 +39,7 @@ impl Linear {
     }
 
     pub fn forward(&self, x: &Tensor, rounding: Rounding) -> Tensor {
-        let mut y = self.weight.multiply(&rounding.linear_input(x), rounding);
+        let mut y = self.weight.multiply(&rounding.linear_input(x, self.weight.kernel()), rounding);
         if let Some(bias) = &self.bias {
             y += bias.values(rounding);
         }

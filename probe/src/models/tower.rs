@@ -102,8 +102,8 @@ impl Tower {
 
     /// From the last block's output to the image rows.
     pub fn project(&self, x: &Tensor, crops: &[Crop], rounding: Rounding) -> Tensor {
-        let rounding = rounding.in_tower();
-        let (mut x, mut grids) = self.enter(self.blocks.len(), x, &Crop::grids(crops), rounding);
+        let (mut x, mut grids) = self.enter(self.blocks.len(), x, &Crop::grids(crops), rounding.in_tower());
+        let rounding = rounding.in_half();
         if let Some(norm) = &self.final_norm {
             x = norm.forward(&x, rounding);
         }
@@ -124,7 +124,7 @@ impl Tower {
     }
 
     pub fn deepstack_rows(&self, set: usize, x: &Tensor, grids: &[Size], rounding: Rounding) -> Tensor {
-        self.deepstack[set].1.forward(x, grids, rounding.in_tower())
+        self.deepstack[set].1.forward(x, grids, rounding.in_half())
     }
 
     /// How many rows the first `blocks` blocks leave.

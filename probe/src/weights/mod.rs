@@ -106,7 +106,7 @@ impl Scope<'_> {
         self.store.used.borrow_mut().insert(name);
         let budget = self.store.budget.clone();
         Ok(match &stored.engines {
-            Some(values) => Weight::new(values.shallow_clone(), Origin::Engine, budget),
+            Some(values) => Weight::new(values.shallow_clone(), Origin::Engine(None), budget),
             None => Weight::new(tensor, Origin::Checkpoint, budget),
         })
     }

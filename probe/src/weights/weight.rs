@@ -6,7 +6,7 @@ use std::rc::Rc;
 use tch::{Device, Kind, Tensor};
 
 use super::one_row;
-use crate::rounding::Rounding;
+use crate::rounding::{Kernel, Rounding};
 use crate::tensors::table;
 
 /// A matrix that isn't kept is widened in blocks of this many values, so that no copy is ever large.
@@ -38,7 +38,7 @@ impl Budget {
 pub enum Origin {
     Checkpoint,
     /// From `--weights`, and so quantised already.
-    Engine,
+    Engine(Option<Kernel>),
 }
 
 /// Clones share the stored tensor and its widened copy.
@@ -92,6 +92,13 @@ impl Weight {
         Rc::ptr_eq(&self.0, &other.0)
     }
 
+    pub fn kernel(&self) -> Option<Kernel> {
+        match self.0.origin {
+            Origin::Checkpoint => None,
+            Origin::Engine(kernel) => kernel,
+        }
+    }
+
     pub fn shape(&self) -> Vec<i64> {
         self.stored().size()
     }
@@ -128,7 +135,7 @@ impl Weight {
     fn rounded(&self, rows: &Tensor, rounding: Rounding) -> Tensor {
         match self.0.origin {
             Origin::Checkpoint => rounding.matrix(self.widen(rows)),
-            Origin::Engine => rounding.small_weight(self.widen(rows)),
+            Origin::Engine(_) => rounding.small_weight(self.widen(rows)),
         }
     }
 

@@ -1,15 +1,17 @@
 """Which weights of a model are the matrices that an engine quantises, and along which axis they take their input."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Set
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .rounding import BLOCK
-
 _VALUES_AT_ONCE = 1 << 24
 _OUTPUT_NAMES = ("down", "w2", "output")  # of the matrix that leads from an expert back to the residual
+# Outside the layers and the text model, these belong to the tower itself or never see a picture.
+_NO_PROJECTOR = re.compile(r"patch_emb|\.embeddings\.|vit_merger|audio|speech|apm|tts")
+_BARE_AXES = {"in_proj_weight": -1, "proj": -2}  # of torch's own attention, and of a resampler
 
 
 def matrices(module: nn.Module, hidden_size: int) -> dict[Tensor, int]:
@@ -28,9 +30,15 @@ def matrices(module: nn.Module, hidden_size: int) -> dict[Tensor, int]:
     return axes
 
 
-def quantisable(module: nn.Module, hidden_size: int) -> dict[Tensor, int]:
-    """Those of `matrices` whose inputs fill whole blocks."""
-    return {weight: axis for weight, axis in matrices(module, hidden_size).items() if weight.shape[axis] % BLOCK == 0}
+def projector(model: nn.Module, others: Set[Tensor]) -> dict[Tensor, int]:
+    """The input axis of each matrix between the tower and the text model. `others` are the weights of those two."""
+    linears = {part.weight for part in model.modules() if isinstance(part, nn.Linear)}
+    axes = {}
+    for name, weight in model.named_parameters():
+        axis = -1 if weight in linears else _BARE_AXES.get(name.rpartition(".")[2])
+        if axis and weight.ndim == 2 and weight not in others and not _NO_PROJECTOR.search(name):
+            axes[weight] = axis
+    return axes
 
 
 def quantised(weight: Tensor, axis: int, quantise: Callable[[Tensor], Tensor]) -> Tensor:

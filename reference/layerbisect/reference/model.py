@@ -12,14 +12,14 @@ import psutil
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from .._layers import text_layers, tower_layers
+from .arithmetic import Arithmetic, Kernel
 from .errors import InputError, blame, notice
 from .families.base import Family
 from .files import regular_file
-from .matrices import quantisable, quantised
-from .rounding import BLOCK, HALF_TYPES, QUANTISERS, GroupedInputsInQ8, ProductsInF32, q8
+from .matrices import matrices, projector, quantised
+from .rounding import ProductsInF32, RoundedInputs
 from .sites import find_sites
 from .trial import layers_that_run
 
@@ -38,8 +38,8 @@ class Model:
         self.tower = tower_layers(self.module)
         self.head = _head(self.language, family.vocabulary)
         self.device = _device(self.language)
-        # Under --weights: the weights that are the engine's, each with how many of its inputs share an 8-bit scale.
-        self.input_blocks: dict[Tensor, int] = {}
+        # Under --weights: the weights that are not to be quantised again, each with its kernel if the files name one.
+        self.engines: dict[Tensor, Kernel | None] = {}
         self.is_offloaded = any(weight.is_meta for weight in self.module.parameters())
         # The text layers as they run, which is how taps count them. A looped model has a layer here more than once.
         self.passes = (not family.known and self._try_out()) or self.layers
@@ -51,11 +51,6 @@ class Model:
         self.decoder = [part for part in holders if set(self.layers) <= set(part.modules())][-1]
         self.sites = find_sites(self.tower, self.passes, self.decoder, self.head)
         self.width = family.width
-
-    @property
-    def has_engines_text(self) -> bool:
-        """Whether --weights gave matrices of the text model, which the engine has then quantised already."""
-        return any(weight.ndim > 1 and weight in self.input_blocks for weight in self.text_weights())
 
     @cached_property
     def has_position_planes(self) -> bool:
@@ -72,25 +67,31 @@ class Model:
         return {*self.decoder.parameters(), *self.head.parameters()}
 
     def quantisable(self) -> dict[Tensor, int]:
-        """The text model's matrices that an engine quantises, each with its input axis."""
-        return quantisable(self.decoder, self.width) | quantisable(self.head, self.width)
+        """The matrices that an engine quantises, each with its input axis: the text model's and the projector's."""
+        axes = matrices(self.decoder, self.width) | matrices(self.head, self.width)
+        in_tower = {weight for layer in self.tower for weight in layer.parameters()}
+        return axes | projector(self.module, in_tower | self.text_weights())
+
+    def arithmetic(self, precision: str) -> Arithmetic:
+        weights = list(self.module.parameters())
+        if precision == "f32":  # which is wanted before the model's parts are known
+            return Arithmetic(precision, weights, set(), {}, {})
+        return Arithmetic(precision, weights, self.text_weights(), self.quantisable(), self.engines)
 
     @contextmanager
     def at(self, precision: str) -> Iterator[None]:
-        """Runs the model at f32, f16, bf16, q8 or q4 within the block."""
-        rounding = _Rounding(self, precision)
+        """Runs the model at that precision within the block."""
+        arithmetic = self.arithmetic(precision)
         in_layers = {weight for layer in self.layers for weight in layer.parameters()}
         with ExitStack() as stack:
             # A text layer is converted only while it runs, so there is never a second copy of the whole model.
-            rounding.convert([weight for weight in self.module.parameters() if weight not in in_layers], stack)
+            _convert([weight for weight in self.module.parameters() if weight not in in_layers], arithmetic, stack)
             for layer in self.layers:
-                rounding.convert_while_running(layer, stack)
-            for linear in rounding.quantised_linears:
-                stack.enter_context(linear.register_forward_pre_hook(self._round_input))
+                _convert_while_running(layer, arithmetic, stack)
             if precision != "f32":
                 stack.enter_context(ProductsInF32())
-            if rounding.quantise:
-                stack.enter_context(GroupedInputsInQ8())
+            if arithmetic.rounds_inputs:
+                stack.enter_context(RoundedInputs(arithmetic.inputs_of))
             stack.enter_context(torch.no_grad())
             yield
 
@@ -101,38 +102,22 @@ class Model:
             return layers_that_run(self.module, lambda: self.language(input_ids=ids, use_cache=False))
         return []
 
-    def _round_input(self, linear: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return q8(args[0], self.input_blocks.get(linear.weight, BLOCK)), *args[1:]
+
+def _convert(weights: list[Tensor], arithmetic: Arithmetic, stack: ExitStack) -> None:
+    """Swaps in the converted weights until `stack` closes."""
+    for weight in filter(torch.is_floating_point, weights):
+        stack.callback(setattr, weight, "data", values := weight.data)
+        if arithmetic.grid and weight in arithmetic.axes:
+            values = quantised(weight, arithmetic.axes[weight], arithmetic.grid.rounded)
+        weight.data = values.to(arithmetic.type_of(weight))
 
 
-class _Rounding:
-    """Which form each weight takes at one precision."""
-
-    def __init__(self, model: Model, precision: str) -> None:
-        self.quantise = QUANTISERS.get(precision)
-        self.text_type = HALF_TYPES.get(precision, torch.float32)
-        self.tower_type = torch.bfloat16 if self.quantise else self.text_type
-        self.text = model.text_weights() if self.quantise else set()
-        axes = model.quantisable() if self.quantise else {}
-        self.quantised = {} if axes and model.has_engines_text else axes
-        parts = [*model.decoder.modules(), model.head] if self.quantise else []
-        self.quantised_linears = [
-            part for part in parts if isinstance(part, nn.Linear | Conv1D) and part.weight in axes
-        ]
-
-    def convert(self, weights: list[Tensor], stack: ExitStack) -> None:
-        """Swaps in the converted weights until `stack` closes."""
-        for weight in filter(torch.is_floating_point, weights):
-            stack.callback(setattr, weight, "data", weight.data)
-            if self.quantise and weight in self.quantised:
-                weight.data = quantised(weight, self.quantised[weight], self.quantise)
-            else:
-                weight.data = weight.data.to(self.text_type if weight in self.text else self.tower_type)
-
-    def convert_while_running(self, layer: nn.Module, stack: ExitStack) -> None:
-        running = stack.enter_context(ExitStack())
-        stack.enter_context(layer.register_forward_pre_hook(lambda *_: self.convert(list(layer.parameters()), running)))
-        stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
+def _convert_while_running(layer: nn.Module, arithmetic: Arithmetic, stack: ExitStack) -> None:
+    running = stack.enter_context(ExitStack())
+    stack.enter_context(
+        layer.register_forward_pre_hook(lambda *_: _convert(list(layer.parameters()), arithmetic, running))
+    )
+    stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
 
 
 def _head(language: Any, vocabulary: int) -> Any:

@@ -10,12 +10,13 @@ from typing import NoReturn
 
 import shtab
 
+from .._precisions import PRECISIONS, precision_of
 from .._taps import TapSet, is_tap
 from .._version import __version__
 from .errors import InputError
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit
-FLOORS = ("f16", "bf16", "q8", "q4")
+FLOORS = PRECISIONS[1:]
 _DEFAULT_FLOORS = ("bf16",)
 
 _EXAMPLES = """examples:
@@ -63,7 +64,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(arguments: Sequence[str]) -> Options:
     options = _parser().parse_args(arguments, Options())
     if options.weights and options.floor is _DEFAULT_FLOORS:  # built-in floors would allow for other weights
-        options.floor = ("bf16", "q8", "q4")
+        options.floor = FLOORS[1:]
     if options.fault:  # a faulty run stands for a port, and a port has no floors
         options.floor = ()
     if options.suite is None:  # the cases of a suite bring flags of their own
@@ -139,7 +140,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--taps", metavar="SET", type=_taps, help="inputs, layers (default), all, or globs such as ids,layer.*.out")
     add("--rows-argmax", action="store_true", help="print the next-token choice at every prompt row")
     add("--decode", metavar="N", type=_steps, help="run N greedy steps and print the text")
-    add("--floor", metavar="LIST", type=_floors, help="measure noise at f16, bf16 (default), q8, q4; or none")
+    add(
+        "--floor", metavar="LIST", type=_floors, help="measure noise at f16, bf16 (default), q8, int8, fp8, q4; or none"
+    )
 
     add = parser.add_argument_group("how to run").add_argument
     add("--device", type=_device, help="cpu (default), cuda[:N], xpu[:N], mps, or auto to spread over all GPUs")
@@ -201,10 +204,10 @@ def _taps(text: str) -> TapSet:
 
 
 def _floors(text: str) -> tuple[str, ...]:
-    floors = () if text == "none" else tuple(dict.fromkeys(word.strip() for word in text.split(",")))
+    floors = [] if text == "none" else [precision_of(word.strip()) for word in text.split(",")]
     if not set(floors) <= set(FLOORS):
         raise argparse.ArgumentTypeError(f"wants none, or some of {','.join(FLOORS)}")
-    return floors
+    return tuple(dict.fromkeys(filter(None, floors)))
 
 
 def _device(text: str) -> str:

@@ -8,53 +8,30 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-BLOCK = 32
+from .grids import Grid
+
 HALF_TYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
-_GROUPED_PRODUCTS = {functional.grouped_mm, torch._grouped_mm}
+# The products that an engine has quantised kernels for, each with the place of the rows. The matrix comes next.
+_LINEAR_INPUTS = {
+    functional.linear: 0,
+    functional.grouped_mm: 0,
+    torch._grouped_mm: 0,
+    torch.addmm: 1,
+    torch.bmm: 0,
+    torch.matmul: 0,
+    Tensor.matmul: 0,
+    Tensor.__matmul__: 0,
+}
 PRODUCTS = {
-    *_GROUPED_PRODUCTS,
-    functional.linear,
+    *_LINEAR_INPUTS,
     functional.conv1d,
     functional.conv2d,
     functional.conv3d,
     functional.scaled_dot_product_attention,
-    torch.matmul,
     torch.mm,
-    torch.bmm,
-    torch.addmm,
     torch.baddbmm,
     Tensor.baddbmm,
-    Tensor.matmul,
-    Tensor.__matmul__,
 }
-
-
-def q8(values: Tensor, block: int = BLOCK) -> Tensor:
-    """A round trip through llama.cpp's Q8_0: each block has an f16 scale, and its largest value becomes ±127."""
-    blocks = values.float().unflatten(-1, (-1, block))
-    scale = blocks.abs().amax(-1, keepdim=True) / 127
-    scaled = blocks * _inverse(scale)
-    steps = scaled.abs().add_(0.5).floor_().copysign_(scaled)  # halves go away from zero
-    return _restored(steps, scale)
-
-
-def q4(values: Tensor) -> Tensor:
-    """A round trip through Q4_0: the value that is furthest from zero becomes -8, and the others -8 to 7."""
-    blocks = values.float().unflatten(-1, (-1, BLOCK))
-    scale = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -8
-    steps = (blocks * _inverse(scale)).add_(8.5).floor_().clamp_(max=15).sub_(8)
-    return _restored(steps, scale)
-
-
-QUANTISERS: dict[str, Callable[[Tensor], Tensor]] = {"q8": q8, "q4": q4}
-
-
-def _restored(steps: Tensor, scale: Tensor) -> Tensor:
-    return steps.mul_(scale.half().float()).flatten(-2)
-
-
-def _inverse(scale: Tensor) -> Tensor:
-    return torch.where(scale == 0, 0, 1 / scale)
 
 
 class ProductsInF32(TorchFunctionMode):
@@ -72,15 +49,33 @@ class ProductsInF32(TorchFunctionMode):
         return function(*args, **kwargs) if half is None else in_f32(function, args, kwargs).to(half)
 
 
-class GroupedInputsInQ8(TorchFunctionMode):
-    """Rounds the rows that stacked experts multiply, as a hook does for the input of a linear layer."""
+class RoundedInputs(TorchFunctionMode):
+    """Rounds the rows that a matrix multiplies to the grid that `grid_of` gives for it."""
+
+    def __init__(self, grid_of: Callable[[Tensor], Grid | None]) -> None:
+        super().__init__()
+        self._grid_of = grid_of
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if function in _GROUPED_PRODUCTS and args[0].dtype == torch.float32 and args[0].shape[-1] % BLOCK == 0:
-            args = (q8(args[0]), *args[1:])
-        return function(*args, **(kwargs or {}))
+        return function(*with_rounded_input(function, args, self._grid_of, Grid.rounded), **(kwargs or {}))
+
+
+def with_rounded_input(
+    function: Callable[..., Any],
+    args: Any,
+    grid_of: Callable[[Tensor], Grid | None],
+    to_grid: Callable[[Grid, Tensor], Tensor],
+) -> Any:
+    """The arguments of a call as a quantised kernel sees them."""
+    place = _LINEAR_INPUTS.get(function)
+    if place is None or len(args) < place + 2 or (grid := grid_of(args[place + 1])) is None:
+        return args
+    rows = args[place]
+    # The rounding counts as a constant, since the margins of routes need the gradient.
+    rounded = to_grid(grid, rows.detach()).to(rows.dtype)
+    return (*args[:place], rounded + (rows - rows.detach()) if rows.requires_grad else rounded, *args[place + 1 :])
 
 
 def half_type(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:

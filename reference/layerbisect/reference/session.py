@@ -150,8 +150,9 @@ class Session:
             notice("part of the model is offloaded from the GPUs, so no floor is measured")
             return {}
         with blame(f"{self.checkpoint.name}: its forward failed at low precision", "--floor none skips that run"):
-            # With the engine's own text model, q8 and q4 both round only the activations, so one run serves both.
-            runs = {low: "q8" if low == "q4" and self.model.has_engines_text else low for low in options.floor}
+            # With the engine's own weights, several precisions may come to the same, and one run serves them all.
+            ways = {low: self.model.arithmetic(low) for low in options.floor}
+            runs = {low: next(first for first in ways if ways[first].is_like(way)) for low, way in ways.items()}
             floors = {
                 low: measure_floors(self.model, prompt, calls, record, low) for low in dict.fromkeys(runs.values())
             }

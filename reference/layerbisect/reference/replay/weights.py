@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..matrices import matrices
+from ..._precisions import PRECISIONS
 from ..model import Model
 from .noise import Draw, Noise
 
@@ -23,16 +23,16 @@ class Weights:
         model.module.requires_grad_(False)
         self._stored = {weight: weight.data for weight in model.module.parameters() if weight.is_floating_point()}
         self._seeds = {weight: index for index, weight in enumerate(self._stored)}
-        self._text = model.text_weights()
-        # With the engine's own text model, quantisation adds nothing to the weights any more.
-        parts = [] if model.has_engines_text else [model.decoder, model.head]
-        self._axes = {weight: axis for part in parts for weight, axis in matrices(part, model.width).items()}
+        # Made now, since a hypothesis may put other modules and weights in the model.
+        self._arithmetic = {precision: model.arithmetic(precision) for precision in PRECISIONS}
         self._of_layer = {layer: self._floats(layer.parameters()) for layer in [*model.tower, *model.layers]}
         in_layers = {weight for weights in self._of_layer.values() for weight in weights}
         self._outside = [weight for weight in self._stored if weight not in in_layers]
-        owners = [part for part in model.module.modules() if getattr(part, "weight", None) in self._axes]
-        self._tables = {part.weight for part in owners if isinstance(part, nn.Embedding)}
-        self._linears = [part for part in owners if not isinstance(part, nn.Embedding) and part.weight not in in_layers]
+        # The modules outside the layers that multiply by a matrix of their own. An embedding table is only looked up.
+        outside = model.quantisable().keys() - in_layers
+        parts = [part for part in model.module.modules() if not isinstance(part, nn.Embedding)]
+        owned = {part: [weight for weight in part.parameters(recurse=False) if weight in outside] for part in parts}
+        self._linears = {part: weights for part, weights in owned.items() if weights}
         self._head = model.head
         self._kept: OrderedDict[tuple[Tensor, _Form], Tensor] = OrderedDict()
         self._kept_bytes = 0
@@ -48,20 +48,21 @@ class Weights:
             weight.data = self._outside_forms[key]
         for layer in layers:
             self._convert_while_running(layer, self._of_layer[layer], draw, stack)
-        for linear in self._linears if draw and draw.is_quantised else []:
-            if with_head or linear is not self._head:
-                self._convert_while_running(linear, [linear.weight], draw, stack)
+        for linear, weights in self._linears.items():
+            if self._is_quantised(weights[0], draw) and (with_head or linear is not self._head):
+                self._convert_while_running(linear, weights, draw, stack)
         stack.enter_context(torch.no_grad())
         if draw:
-            stack.enter_context(Noise(draw, self._tables, self._widened))
+            stack.enter_context(Noise(draw, self._arithmetic[draw.precision], self._widened))
 
     def _floats(self, weights: Iterable[Tensor]) -> list[Tensor]:
         return [weight for weight in weights if weight in self._stored]
 
     def _type(self, weight: Tensor, draw: Draw | None) -> torch.dtype:
-        if draw is None:
-            return torch.float32
-        return draw.text_type if weight in self._text else draw.tower_type
+        return self._arithmetic[draw.precision].type_of(weight) if draw else torch.float32
+
+    def _is_quantised(self, weight: Tensor, draw: Draw | None) -> bool:
+        return draw is not None and weight in self._arithmetic[draw.precision].axes
 
     def _convert_while_running(self, module: Any, weights: list[Tensor], draw: Draw | None, stack: ExitStack) -> None:
         running = stack.enter_context(ExitStack())
@@ -87,7 +88,7 @@ class Weights:
 
     def _converted(self, weight: Tensor, draw: Draw | None) -> Tensor:
         stored: Tensor = self._stored[weight]
-        form = draw if draw and draw.is_quantised and weight in self._axes else self._type(weight, draw)
+        form = draw if draw and self._is_quantised(weight, draw) else self._type(weight, draw)
         if form == stored.dtype:
             return stored
         if (weight, form) in self._kept:
@@ -96,7 +97,8 @@ class Weights:
         while self._kept and self._kept_bytes + 4 * stored.numel() > self._budget:
             self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
         if isinstance(form, Draw):
-            converted = form.quantised(stored, self._axes[weight], self._seeds[weight])
+            axis = self._arithmetic[form.precision].axes[weight]
+            converted = form.quantised(stored, axis, self._seeds[weight]).to(self._type(weight, draw))
         else:
             converted = stored.to(form)
         self._kept[weight, form] = converted

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from ..arithmetic import Kernel
 from ..errors import InputError, notice, write
+from ..grids import Grid
 from ..model import Model
 from .check import Outcome, Target, check
 from .conversion import changes_of, rotated_head_size
@@ -37,7 +39,9 @@ def adopt_weights(model: Model, paths: list[Path]) -> None:
     _report(findings, len(weights), sorted(pack.entries[key].name for key in pack.unread))
     if not input_blocks:
         raise InputError(f"{paths[0]}: holds none of the weights of {model.family.checkpoint.name}")
-    model.input_blocks = input_blocks
+    is_text_given = any(weight.ndim > 1 and weight in input_blocks for weight in model.text_weights())
+    model.engines = dict.fromkeys(model.quantisable() if is_text_given else input_blocks)
+    model.engines |= {weight: Kernel(Grid(127, block=size)) for weight, size in input_blocks.items() if size > 32}
 
 
 def _weights(model: Model, pack: Pack) -> dict[str, Tensor]:
