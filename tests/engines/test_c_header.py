@@ -186,3 +186,9 @@ def test_the_guide(tmp_path):
     (tmp_path / "engine.h").write_text(ENGINE.format(width=width, layers=layers, rows=rows, ids=ids))
     run_guide("engines/c.md", tmp_path)
     assert np.array_equal(Dump(tmp_path / "ours")[f"layer.{layers - 1}.out"], known[f"layer.{layers - 1}.out"])
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_the_8_bit_precisions(tmp_path, write, precision):
+    write(tmp_path, precision=precision)
+    assert Dump(tmp_path).manifest["precision"] == precision
