@@ -5,6 +5,7 @@ They stand outside the package, whose import of NumPy would take longer than mos
 
 import importlib.util
 import os
+import resource
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -78,9 +79,22 @@ def _run(name: str, arguments: Sequence[str]) -> int:
     # `probe --explain` may start `reference`, which is installed beside this command.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.argv[0]).resolve().parent), os.environ.get("PATH", os.defpath)])
     try:
+        if name == "probe" and not _starts_within_limits(program):
+            return _fail("libtorch can't be loaded under this limit on memory; raise `ulimit -v` or `ulimit -d`")
         os.execv(program, [name, *arguments])
     except OSError as error:
         return _fail(f"{program}: {error.strerror}; {'run ./dev build' if is_checkout else 'reinstall layerbisect'}")
+
+
+def _starts_within_limits(program: Path) -> bool:
+    """Loading libtorch takes gigabytes of address space, and fails before the program could say so."""
+    if all(
+        resource.getrlimit(kind)[0] == resource.RLIM_INFINITY for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    ):
+        return True
+    import subprocess
+
+    return subprocess.run([program, "--version"], capture_output=True).returncode == 0
 
 
 def _find_libtorch() -> bool:

@@ -77,7 +77,7 @@ static inline int layerbisect_close(layerbisect_dump *dump);
 
 /* ---- Names ---- */
 
-static const char *const lb__suffixes[] = {"f32", "f16", "bf16", "f64", "i32", "i64", "npy", NULL};
+static const char *const lb__suffixes[] = {"f32", "f16", "bf16", "f64", "i32", "i64", NULL};
 static const size_t lb__sizes[] = {4, 2, 2, 8, 4, 8};
 
 /* In a pattern, # stands for a number without leading zeros. */
@@ -112,16 +112,19 @@ static inline int lb__is_side_file(const char *name) {
     return lb__is_one_of(lb__site(name), side_files);
 }
 
-enum { LB__OTHER_FILE, LB__PICTURE_FILE, LB__TENSOR_FILE };
+enum { LB__OTHER_FILE, LB__OWN_FILE, LB__PICTURE_FILE, LB__TENSOR_FILE, LB__NUMPY_FILE };
 
 static inline int lb__file_kind(const char *file) {
+    static const char *const own[] = {".", "..", ".unfinished", "manifest.json", NULL};
     const char *dot = strrchr(file, '.');
     char stem[64] = {0};
+    if (lb__is_one_of(file, own)) return LB__OWN_FILE;
     if (!dot || (size_t)(dot - file) >= sizeof stem) return LB__OTHER_FILE;
     memcpy(stem, file, (size_t)(dot - file));
     if (lb__matches(stem, "picture.#")) return LB__PICTURE_FILE;
-    if (!lb__is_one_of(dot + 1, lb__suffixes)) return LB__OTHER_FILE;
-    return lb__is_tap(stem) || lb__is_side_file(stem) ? LB__TENSOR_FILE : LB__OTHER_FILE;
+    if (!lb__is_tap(stem) && !lb__is_side_file(stem)) return LB__OTHER_FILE;
+    if (strcmp(dot, ".npy") == 0) return LB__NUMPY_FILE;
+    return lb__is_one_of(dot + 1, lb__suffixes) ? LB__TENSOR_FILE : LB__OTHER_FILE;
 }
 
 /* ---- Files ---- */
@@ -167,15 +170,20 @@ static inline int lb__holds(layerbisect_dump *dump, int kind) {
     return entry != NULL;
 }
 
-/* Other programs have a manifest.json or a picture.1.jpg too, and writing a dump would remove those. This looks at the
+/* Writing a dump removes the files that have a dump's names, so those must be an earlier dump's. This looks at the
    manifest's start with the blanks left out. A link is no obstacle, since it is only unlinked. */
 static inline int lb__has_foreign_file(layerbisect_dump *dump) {
-    int has_taps = lb__holds(dump, LB__TENSOR_FILE);
+    const int has_taps = lb__holds(dump, LB__TENSOR_FILE);
+    const int is_bare_dump = has_taps && !lb__holds(dump, LB__OTHER_FILE);
     char text[8192];
     size_t kept = 0;
     ssize_t length, at;
-    int descriptor = open(lb__path(dump, "manifest.json"), LB__OPEN | O_RDONLY);
-    if (descriptor < 0) return (errno != ENOENT && errno != ELOOP) || (!has_taps && lb__holds(dump, LB__PICTURE_FILE));
+    int descriptor;
+    if (lb__holds(dump, LB__NUMPY_FILE)) return 1; /* no writer of ours makes these */
+    if (access(lb__path(dump, ".unfinished"), F_OK) == 0) return 0; /* there may be half a manifest */
+    descriptor = open(lb__path(dump, "manifest.json"), LB__OPEN | O_RDONLY);
+    if (descriptor < 0 && errno != ENOENT && errno != ELOOP) return 1;
+    if (descriptor < 0) return !is_bare_dump && (lb__holds(dump, LB__TENSOR_FILE) || lb__holds(dump, LB__PICTURE_FILE));
     length = read(descriptor, text, sizeof text - 1);
     close(descriptor);
     for (at = 0; at < length; at++) {
@@ -194,8 +202,7 @@ static inline int lb__make_folder(layerbisect_dump *dump) {
         return lb__fail(dump, dump->folder, errno == ELOOP ? "is a symlink; give the real folder" : strerror(errno));
     }
     close(descriptor);
-    /* An interrupted writer may have left half a manifest. */
-    if (access(lb__path(dump, ".unfinished"), F_OK) != 0 && lb__has_foreign_file(dump)) {
+    if (lb__has_foreign_file(dump)) {
         return lb__fail(dump, dump->path, errno == ENOTDIR ? strerror(errno) : "is not a dump's; use another folder");
     }
     return 0;
@@ -215,7 +222,6 @@ static inline int lb__remove(layerbisect_dump *dump, const char *file) {
 }
 
 static inline int lb__remove_earlier_dump(layerbisect_dump *dump) {
-    static const char *const always_there[] = {".", "..", ".unfinished", NULL};
     int holds_other_files = 0;
     struct dirent *entry;
     DIR *entries;
@@ -223,8 +229,9 @@ static inline int lb__remove_earlier_dump(layerbisect_dump *dump) {
     entries = opendir(dump->folder);
     if (!entries) return lb__fail(dump, dump->folder, strerror(errno));
     while ((entry = readdir(entries)) != NULL) {
-        if (lb__file_kind(entry->d_name) != LB__OTHER_FILE) lb__remove(dump, entry->d_name);
-        else if (!lb__is_one_of(entry->d_name, always_there)) holds_other_files = 1;
+        const int kind = lb__file_kind(entry->d_name);
+        if (kind == LB__TENSOR_FILE || kind == LB__PICTURE_FILE) lb__remove(dump, entry->d_name);
+        else if (kind != LB__OWN_FILE) holds_other_files = 1;
     }
     closedir(entries);
     /* A folder that holds other things is the user's, and keeps its mode. */

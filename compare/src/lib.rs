@@ -14,6 +14,7 @@ mod locate;
 mod measure;
 mod metrics;
 mod options;
+mod overwrites;
 mod pair;
 mod render;
 mod report;

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use layerbisect_dump::{Dump, Manifest, NameMap, Part, Site, Tap, Tensor};
 use ndarray::Array2;
 
-use crate::align::{Aligned, Shapes, row_layout};
+use crate::align::{Aligned, Shapes, batch, row_layout, vocabulary};
 use crate::capture_mistakes::{self, Mistake, hidden_states};
 use crate::report::{RoutedRow, Subject};
 use crate::{ByExpert, Options, RowLayout, Rows};
@@ -149,7 +149,11 @@ fn align_port(mut dump: Dump, reference: &Aligned, shapes: &Shapes) -> Result<(A
     dump.split_deepstack(reference.dump.tensor(Site::Deepstack(0)).map(Tensor::len))?;
     dump.join_argmax_lines(Some(reference.rows))?;
     hidden_states::rename_last_of_port(&mut dump, reference);
-    let mistakes = capture_mistakes::in_storage(&dump, reference);
+    vocabulary::drop_padding(&mut dump, reference)?;
+    batch::refuse(&dump, reference, shapes)?;
+    let mut mistakes = capture_mistakes::in_storage(&dump, reference);
+    let misstored: Vec<Tap> = mistakes.iter().flat_map(|mistake| mistake.taps.clone()).collect();
+    mistakes.extend(capture_mistakes::in_extra_rows(&dump, &misstored, reference, shapes));
     let unread = mistakes.iter().flat_map(|mistake| mistake.taps.clone()).collect();
     Ok((Aligned::against(dump, unread, reference, shapes)?, mistakes))
 }

@@ -112,6 +112,11 @@ impl Manifest {
         self.floors.get(precision.name())?.get(&tap.to_string()).copied()
     }
 
+    /// The hub's commit of the model, which is kept in `versions`.
+    pub fn revision(&self) -> Option<&str> {
+        self.versions.get("model").map(String::as_str)
+    }
+
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
         match version_of(&parse_json(bytes)?) {
             Some(VERSION) => {}

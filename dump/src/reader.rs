@@ -95,6 +95,23 @@ impl Dump {
         }
     }
 
+    /// Keeps the first `kept` values of each of a tap's rows, which are stored `width` wide.
+    pub fn crop_columns(&mut self, tap: Tap, width: usize, kept: usize) -> Result<()> {
+        let tensor = self.contents.tensors.get_mut(&Slot::Tap(tap));
+        let Some(tensor) = tensor.filter(|_| kept < width) else { return Ok(()) };
+        let (size, rows) = (tensor.dtype.size(), tensor.len() / width);
+        let mut data = Vec::new();
+        data.try_reserve_exact(rows * kept * size)
+            .map_err(|_| Error::new(&tensor.origin, "is too large to copy in memory; save it without its padding"))?;
+        tensor.data.chunks_exact(width * size).for_each(|row| data.extend_from_slice(&row[..kept * size]));
+        let leading = tensor.shape().and_then(|shape| shape.strip_suffix(&[width])).map_or(vec![rows], <[_]>::to_vec);
+        (tensor.data, tensor.shape) = (data.into(), Some([leading, vec![kept]].concat()));
+        let notice =
+            format!("{} has rows of {width}, and the values past {kept} were taken for padding", tensor.origin);
+        self.contents.notices.push(notice);
+        Ok(())
+    }
+
     /// Whether nothing in it was understood.
     pub fn is_empty(&self) -> bool {
         self.contents.tensors.is_empty() && self.contents.excerpts.is_empty() && self.contents.argmax_lines.is_none()

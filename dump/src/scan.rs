@@ -6,13 +6,14 @@ use std::path::Path;
 use crate::error::{Error, InFile, Result};
 use crate::import::log::{self, Excerpt, Log};
 use crate::import::names::{self, Slot};
-use crate::import::{self, Form};
+use crate::import::{self, Form, table};
 use crate::manifest::MANIFEST_FILE;
 use crate::tensor::Bytes;
 use crate::{Dtype, NameMap, Site, Tap, Tensor, side};
 
 /// Logs, integer taps and side files are read into memory. These leave room for a prompt of a million rows.
 const LARGEST_LOG: usize = 128 << 20;
+const LARGEST_TABLE: usize = 512 << 20;
 const MOST_INTEGERS: usize = 1 << 23;
 
 #[derive(Debug, Default)]
@@ -34,8 +35,7 @@ impl Contents {
             slot = Slot::Tap(tap);
         }
         let (origin, len) = (tensor.origin.clone(), tensor.len());
-        let is_copied = matches!(slot, Slot::Side(_)) || matches!(slot, Slot::Tap(tap) if tap.site.is_integer());
-        if is_copied && len > MOST_INTEGERS {
+        if slot.is_copied() && len > MOST_INTEGERS {
             return Err(Error::new(
                 origin,
                 format!("has {len} values, past the limit of {MOST_INTEGERS} for this tap"),
@@ -64,7 +64,8 @@ impl Contents {
 struct Scanner<'a> {
     map: &'a NameMap,
     contents: Contents,
-    logs: Vec<(String, Log)>,
+    /// The text files, each with the tap that its name says.
+    texts: Vec<(String, Bytes, Option<Slot>)>,
 }
 
 /// `path` is a folder, or one file.
@@ -77,9 +78,10 @@ pub(crate) fn scan(path: &Path, map: &NameMap) -> Result<Contents> {
         // Says so if it is a pipe or a device, whatever its name.
         Bytes::map(path)?;
     }
-    let mut scanner = Scanner { map, contents: Contents::default(), logs: Vec::new() };
+    let mut scanner = Scanner { map, contents: Contents::default(), texts: Vec::new() };
     files.iter().try_for_each(|file| scanner.add_file(file))?;
-    scanner.add_logs()?;
+    let logs = scanner.add_tables()?;
+    scanner.add_logs(logs)?;
     scanner.contents.ignored.sort();
     Ok(scanner.contents)
 }
@@ -99,10 +101,7 @@ impl Scanner<'_> {
             (form, _) => form,
         };
         match form.filter(|_| !name.starts_with('.') && !path.is_dir()) {
-            Some(Form::Log) => match Bytes::map(path)? {
-                text if text.len() <= LARGEST_LOG => self.logs.push((shown, log::parse(&text))),
-                _ => self.contents.ignored.push(format!("{shown} (a log of over {} MB)", LARGEST_LOG >> 20)),
-            },
+            Some(Form::Text) => self.texts.push((shown, Bytes::map(path)?, own.map(|(slot, _)| slot))),
             Some(form) if form.is_archive() || own.is_some() => return self.add_entries(path, form, stem, own),
             None if own.is_some() && path.is_file() && !name.starts_with('.') => {
                 self.contents
@@ -138,11 +137,38 @@ impl Scanner<'_> {
         Ok(())
     }
 
+    /// Text gives only the taps that no other file holds. What is no table is handed back as a log.
+    fn add_tables(&mut self) -> Result<Vec<(String, Log)>> {
+        let held: BTreeSet<Slot> = self.contents.tensors.keys().copied().collect();
+        let mut logs = Vec::new();
+        for (origin, text, slot) in std::mem::take(&mut self.texts) {
+            let slot = slot.filter(|slot| match *slot {
+                Slot::HiddenState(tap) => !held.contains(&Slot::Tap(tap)),
+                slot => !held.contains(&slot),
+            });
+            let table = match slot {
+                Some(_) if text.len() > LARGEST_TABLE => {
+                    let problem = format!("is past the limit of {} MB for text; save it as .npy", LARGEST_TABLE >> 20);
+                    return Err(Error::new(origin, problem));
+                }
+                Some(slot) => table::parse(&text, !slot.is_copied(), &origin).transpose().map(|table| (slot, table)),
+                None => None,
+            };
+            match table {
+                Some((slot, Ok(tensor))) => self.contents.insert(slot, tensor)?,
+                Some((_, Err(error))) if text.len() > LARGEST_LOG || log::parse(&text).is_empty() => return Err(error),
+                _ if text.len() <= LARGEST_LOG => logs.push((origin, log::parse(&text))),
+                _ => self.contents.ignored.push(format!("{origin} (a log of over {} MB)", LARGEST_LOG >> 20)),
+            }
+        }
+        Ok(logs)
+    }
+
     /// Logs come last, and give only the taps that no file holds.
-    fn add_logs(&mut self) -> Result<()> {
+    fn add_logs(&mut self, logs: Vec<(String, Log)>) -> Result<()> {
         let [ids, argmax] = [Site::Ids, Site::Argmax].map(|site| Slot::Tap(site.into()));
         let has_argmax_file = self.contents.tensors.contains_key(&argmax);
-        for (origin, log) in std::mem::take(&mut self.logs) {
+        for (origin, log) in logs {
             let mut is_used = !log.argmax.is_empty() && !has_argmax_file;
             if let Some(printed) = log.ids.filter(|_| !self.contents.tensors.contains_key(&ids)) {
                 self.contents.insert(ids, Tensor::of_integers(&printed, origin.clone()))?;

@@ -125,6 +125,7 @@ pub struct Tensor {
     pub(crate) dtype: Dtype,
     pub(crate) shape: Option<Vec<usize>>,
     pub(crate) origin: String,
+    pub(crate) fp8_rounding: Option<f64>,
 }
 
 impl Tensor {
@@ -134,15 +135,21 @@ impl Tensor {
             let problem = format!("{} bytes are not a whole number of {dtype} values; is it cut short?", data.len());
             return Err(Error::new(origin, problem));
         }
-        Ok(Self { data, dtype, shape: None, origin })
+        Ok(Self { data, dtype, shape: None, origin, fp8_rounding: None })
     }
 
     pub(crate) fn of_integers(values: &[i64], origin: String) -> Self {
-        Self { data: bytemuck::cast_slice(values).to_vec().into(), dtype: Dtype::I64, shape: None, origin }
+        let data = bytemuck::cast_slice(values).to_vec().into();
+        Self { data, dtype: Dtype::I64, shape: None, origin, fp8_rounding: None }
     }
 
     pub fn dtype(&self) -> Dtype {
         self.dtype
+    }
+
+    /// For a tensor that was saved as 8-bit floats and is read as bf16: the relative error that saving gave a row.
+    pub fn fp8_rounding(&self) -> Option<f64> {
+        self.fp8_rounding
     }
 
     /// The shape, where the file or the manifest states one.

@@ -134,21 +134,26 @@ fn open_private(path: &Path, mode: OFlags) -> Result<File> {
     rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR).map(File::from).in_file(path)
 }
 
-/// Other programs have a `manifest.json` or a `picture.1.jpg` too, and writing a dump would remove those.
+/// Writing a dump removes the files that have a dump's names, so those must be an earlier dump's.
 fn refuse_foreign_files(dir: &Path) -> Result<()> {
-    // An interrupted writer may have left half a manifest.
-    if dir.join(UNFINISHED_FILE).exists() {
-        return Ok(());
-    }
-    let (names, manifest) = (file_names(dir)?, dir.join(MANIFEST_FILE));
+    let (mut names, manifest) = (file_names(dir)?, dir.join(MANIFEST_FILE));
+    names.sort();
     let has_taps = names.iter().any(|name| is_tensor_file(name));
-    // A link is only unlinked.
-    let foreign = if manifest.exists() && !manifest.is_symlink() {
-        (!Manifest::recognises(&Bytes::map(&manifest)?, has_taps)).then_some(manifest)
+    // An interrupted writer may have left half a manifest, and a link is only unlinked.
+    let foreign = if dir.join(UNFINISHED_FILE).exists() {
+        None
+    } else if manifest.exists() && !manifest.is_symlink() {
+        (!Manifest::recognises(&Bytes::map(&manifest)?, has_taps)).then_some(MANIFEST_FILE)
     } else {
-        names.iter().find(|name| !has_taps && is_picture_file(name)).map(|name| dir.join(name))
+        let is_bare_dump = has_taps && names.iter().all(|name| is_dump_file(name));
+        names.iter().map(String::as_str).find(|name| !is_bare_dump && *name != MANIFEST_FILE && is_dump_file(name))
     };
-    foreign.map_or(Ok(()), |file| Err(Error::new(file, "is not a dump's, and would be lost; dump to another folder")))
+    // No writer of ours makes these.
+    let saved = names.iter().map(String::as_str).find(|name| name.ends_with(".npy") && is_tensor_file(name));
+    match foreign.or(saved) {
+        Some(name) => Err(Error::new(dir.join(name), "is not a dump's, and would be lost; dump to another folder")),
+        None => Ok(()),
+    }
 }
 
 fn file_names(dir: &Path) -> Result<Vec<String>> {
@@ -171,9 +176,8 @@ fn lock(dir: &Path) -> Result<File> {
 }
 
 fn remove_earlier_dump(dir: &Path) -> Result<()> {
-    let is_dump_file = |name: &String| name == MANIFEST_FILE || is_picture_file(name) || is_tensor_file(name);
     let (mut ours, others): (Vec<_>, Vec<_>) =
-        file_names(dir)?.into_iter().filter(|name| name != UNFINISHED_FILE).partition(is_dump_file);
+        file_names(dir)?.into_iter().filter(|name| name != UNFINISHED_FILE).partition(|name| is_dump_file(name));
     ours.sort_by_key(|name| name != MANIFEST_FILE);
     for path in ours.iter().map(|name| dir.join(name)) {
         fs::remove_file(&path).in_file(&path)?;
@@ -183,6 +187,10 @@ fn remove_earlier_dump(dir: &Path) -> Result<()> {
         fs::set_permissions(dir, fs::Permissions::from_mode(0o700)).in_file(dir)?;
     }
     Ok(())
+}
+
+fn is_dump_file(name: &str) -> bool {
+    name == MANIFEST_FILE || is_picture_file(name) || is_tensor_file(name)
 }
 
 fn is_picture_file(name: &str) -> bool {

@@ -99,7 +99,7 @@ fn rows_of_another_width_are_refused() {
 fn a_dump_replaces_the_earlier_one_and_nothing_else() {
     let dir = tempdir().unwrap();
     write_ids(dir.path(), &[1]);
-    for name in ["layer.9.out.bf16", "embed.npy", "topk.ids.i32", "picture.0.png", "notes.f32", "photo.png"] {
+    for name in ["layer.9.out.bf16", "topk.ids.i32", "picture.0.png", "notes.f32", "photo.png"] {
         fs::write(dir.path().join(name), "old").unwrap();
     }
     write_ids(dir.path(), &[2, 3]);

@@ -29,7 +29,10 @@ use clap::Parser;
 pub fn main() -> ExitCode {
     process::report_panics_as_errors();
     process::skip_teardown();
-    commands::dispatch(&cli::Cli::parse()).unwrap_or_else(|error| {
+    process::report_crashes_under_a_limit();
+    let result = commands::dispatch(&cli::Cli::parse());
+    process::expect_exit();
+    result.unwrap_or_else(|error| {
         progress::say(format!("error: {error:#}"));
         ExitCode::from(2)
     })

@@ -1,6 +1,7 @@
 """Joins an engine's calls into taps: the chunks of the prompt, then decode steps."""
 
 import math
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -22,6 +23,11 @@ class Calls:
         self._last_rows: dict[str, Any] = {}
         dump._before_closing.append(self._write_last_rows)
 
+    def begin(self, rows: int) -> None:
+        """The model is fed this many more rows in one call."""
+        self._keep_whole(self.fed, self.fed + rows)
+        self.fed += rows
+
     def add(self, tap: str, values: Any) -> None:
         """`values` is a torch tensor or a NumPy array that the engine may overwrite once this returns."""
         self.is_empty = False
@@ -32,6 +38,7 @@ class Calls:
         is_last_only = self._is_last_row_only(tap, len(rows))
         self._counts[tap] = end = self.fed if is_last_only else self._counts[tap] + len(rows)
         self.fed = max(self.fed, end)
+        self._keep_whole(end - len(rows), end)
         in_prompt = len(rows) if self.prompt_rows is None else max(0, self.prompt_rows - (end - len(rows)))
         if is_last_only and in_prompt:  # only the last chunk's counts, and which that is shows later
             self._last_rows[tap] = rows.clone() if hasattr(rows, "clone") else rows.copy()
@@ -39,6 +46,15 @@ class Calls:
         for name, part in ((tap, rows[:in_prompt]), (f"decode.{tap}", rows[in_prompt:])):
             if len(part):
                 self.dump.append(name, part.T if tap == "positions" else part)
+
+    def _keep_whole(self, start: int, end: int) -> None:
+        """Decoding starts with a call of its own, so a call that runs past `prompt_rows` shows a longer prompt."""
+        if self.prompt_rows is not None and start < self.prompt_rows < end:
+            warnings.warn(
+                f"prompt_rows is {self.prompt_rows}, but the engine fed a prompt of {end} rows; all of them are dumped",
+                stacklevel=2,
+            )
+            self.prompt_rows = end
 
     def _is_last_row_only(self, tap: str, rows: int) -> bool:
         """One row of the head, where the model was fed more since, or did the same before."""

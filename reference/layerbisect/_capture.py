@@ -196,7 +196,7 @@ class Capture:
     def _begin_call(self, calls: Calls, embed: Any) -> None:
         embed = embed.reshape(-1, embed.shape[-1])
         self._call_sizes.append(count := len(embed))
-        calls.fed += count
+        calls.begin(count)
         # An engine may embed the whole prompt at once and then feed it in chunks.
         ids, self._waiting_ids = self._waiting_ids[:count], self._waiting_ids[count:]
         positions, self._waiting_positions = self._waiting_positions, None

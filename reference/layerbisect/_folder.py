@@ -75,21 +75,23 @@ class Folder:
         raise DumpError(f"{self.path}: another program is writing a dump here; wait for it, or use another folder")
 
     def _refuse_foreign_files(self) -> None:
-        """Other programs have a manifest.json or a picture.1.jpg too, and writing a dump would remove those."""
-        if (self.path / UNFINISHED).exists():  # an interrupted writer may have left half a manifest
-            return
+        """Writing a dump removes the files that have a dump's names, so those must be an earlier dump's."""
         names, manifest = sorted(entry.name for entry in self.path.iterdir()), self.path / MANIFEST
         has_taps = any(map(_is_tensor_file, names))
-        if manifest.exists() and not manifest.is_symlink():  # a link is only unlinked
+        if UNFINISHED in names:  # an interrupted writer may have left half a manifest
+            foreign = []
+        elif manifest.exists() and not manifest.is_symlink():  # a link is only unlinked
             foreign = [] if _is_dump_manifest(manifest, has_taps) else [MANIFEST]
         else:
-            foreign = [] if has_taps else list(filter(_is_picture_file, names))
+            is_bare_dump = has_taps and all(map(_is_dump_file, names))
+            foreign = [name for name in names if not is_bare_dump and name != MANIFEST and _is_dump_file(name)]
+        foreign += [name for name in names if name.endswith(".npy") and _is_tensor_file(name)]  # we never write these
         if foreign:
             raise DumpError(f"{self.path / foreign[0]}: is not a dump's, and would be lost; dump to another folder")
 
     def _remove_earlier_dump(self) -> None:
         names = {entry.name for entry in self.path.iterdir()} - {UNFINISHED}
-        ours = {name for name in names if name == MANIFEST or _is_picture_file(name) or _is_tensor_file(name)}
+        ours = set(filter(_is_dump_file, names))
         for name in sorted(ours, key=lambda name: name != MANIFEST):
             (self.path / name).unlink()
         if ours == names:  # a folder that holds other things is the user's, and keeps its mode
@@ -106,6 +108,10 @@ def _is_dump_manifest(path: Path, is_beside_taps: bool) -> bool:
     if "format" in manifest:
         return bool(manifest["format"] == FORMAT)
     return is_beside_taps and manifest.get("version") == FORMAT_VERSION
+
+
+def _is_dump_file(name: str) -> bool:
+    return name == MANIFEST or _is_picture_file(name) or _is_tensor_file(name)
 
 
 def _is_picture_file(name: str) -> bool:

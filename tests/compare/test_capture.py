@@ -111,3 +111,33 @@ def test_a_bug_before_the_mistake_is_still_reported(judge, taps):
     report = judge(port | {"layer.2.out": port["layer.2.out"].T})
     assert report["tap"] == "layer.0.out"
     assert "Transposed" in report["capture"]
+
+
+@pytest.mark.parametrize("head", [(), ("argmax",), ("final_norm",)])
+@pytest.mark.parametrize("half", ["branch", "residual"])
+def test_a_fused_add_and_norm_tapped_before_the_add(judge, judge_text, taps, text_taps, half, head):
+    for run, known in (judge, taps), (judge_text, text_taps):
+        port = only(known, "ids", *head)
+        for tap in text_taps_from(known, "layer.0.out")[:-1]:
+            branch = known[tap.replace("out", "mlp")]
+            port[tap] = noisy(branch if half == "branch" else known[tap] - branch, 0.003)
+        assert_mistake(run(port), "fused add")
+
+
+@pytest.mark.parametrize("bug", ["no residual", "no mlp", "half the mlp"])
+def test_an_add_that_is_really_wrong_is_a_bug(text_ref, text_taps, ours, bug):
+    import layerbisect
+    import torch
+    from support import MODELS
+    from transformers import AutoModelForCausalLM
+
+    model, added = AutoModelForCausalLM.from_pretrained(MODELS / "llama", dtype=torch.float32), []
+    for layer in model.model.layers:
+        scale = {"no residual": 1, "no mlp": 0, "half the mlp": 0.5}[bug]
+        layer.mlp.register_forward_hook(lambda _, __, out, scale=scale: added.append(scale * out) or added[-1])
+        if bug == "no residual":
+            layer.register_forward_hook(lambda *_: added[-1])
+    with layerbisect.capture(model, ours, taps="ids,layer.*.out"):
+        model(torch.tensor(text_taps["ids"])[None].long())
+    report = verdict(text_ref, ours)
+    assert (report["tap"], report["capture"]) == ("layer.0.out", None)

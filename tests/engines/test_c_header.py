@@ -1,5 +1,6 @@
 """capture/c/layerbisect.h, compiled as C99 and as C++."""
 
+import contextlib
 import json
 import stat
 import subprocess
@@ -7,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from layerbisect import Writer
-from support import MODELS, ROOT, Dump, compare, names, reference
+from layerbisect import DumpError, Writer
+from support import MODELS, ROOT, Dump, compare, names, probe, reference
 from support.guides import run_guide
 from support.system import cap_files
 from support.tap_table import assert_holds, every_file, no_taps
@@ -126,7 +127,7 @@ def test_never_writes_through_a_symlink(write, tmp_path):
 def test_replaces_the_earlier_dump_and_nothing_else(write, tmp_path):
     with Writer(tmp_path) as earlier:
         earlier.append("layer.9.out", [1.0])
-    for name in ("embed.npy", "topk.ids.i32", "picture.3.jpg", "notes.txt", "mine.f32"):
+    for name in ("embed.f16", "topk.ids.i32", "picture.3.jpg", "notes.txt", "mine.f32"):
         (tmp_path / name).write_text("old")
     write(tmp_path, *ONE_ID)
     assert names(tmp_path) == ["ids.i32", "manifest.json", "mine.f32", "notes.txt"]
@@ -140,6 +141,43 @@ def test_leaves_another_programs_files_alone(write, tmp_path, name):
     (tmp_path / name).write_text('{"name": "an app", "version": 1}')
     assert f"{name}: is not a dump's" in write(tmp_path, *ONE_ID, expect=2)
     assert names(tmp_path) == [name]
+
+
+@pytest.mark.parametrize(
+    ("files", "lost"),
+    [
+        (["logits.npy", "train.py"], "logits.npy"),
+        (["logits.npy"], "logits.npy"),
+        (["logits.npy", "manifest.json"], "logits.npy"),
+        (["logits.npy", ".unfinished"], "logits.npy"),
+        (["embed.f32", "train.py"], "embed.f32"),
+        (["embed.f32"], None),
+        (["train.py"], None),
+        (["embed.f32", "train.py", "manifest.json"], None),
+    ],
+)
+def test_all_three_writers_refuse_to_lose_a_users_file(write, tmp_path, files, lost):
+    def with_python(folder):
+        with pytest.raises(DumpError) if lost else contextlib.nullcontext() as refusal:
+            Writer(folder).close()
+        return str(refusal and refusal.value)
+
+    code, content = 2 if lost else 0, '{"format": "layerbisect-dump", "version": 1}'
+    writers = {
+        "c": lambda folder: write(folder, *ONE_ID, expect=code),
+        "python": with_python,
+        "rust": lambda folder: probe("--none", "--taps", "ids", "--dump", folder, expect=code).stderr,
+    }
+    for language, writer in writers.items():
+        (folder := tmp_path / language).mkdir()
+        for name in files:
+            (folder / name).write_text(content)
+        message = writer(folder)
+        if lost:
+            assert f"{lost}: is not a dump's" in message
+            assert {file.name: file.read_text() for file in folder.iterdir()} == dict.fromkeys(files, content)
+        else:
+            assert "embed.f32" not in names(folder) and ("train.py" in names(folder)) == ("train.py" in files)
 
 
 def test_a_second_writer_is_refused(write, tmp_path):

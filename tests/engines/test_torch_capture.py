@@ -154,6 +154,21 @@ def test_decode_steps_without_prompt_rows_are_pointed_out(tmp_path):
         port.serve([5, 6, 7], 8, steps=2)
 
 
+@pytest.mark.parametrize("chunk", [1000, 7])
+def test_a_prompt_that_is_longer_than_prompt_rows_shows_its_extra_token(tmp_path, llama_ref, chunk):
+    ids, port = Dump(llama_ref)["ids"].tolist(), Port(LLAMA)
+    chunk += len(ids) % chunk == 0  # or the extra row would be a call of its own, as a decode step is
+    with (
+        pytest.warns(UserWarning, match=f"a prompt of {len(ids) + 1} rows"),
+        layerbisect.capture(port, tmp_path, prompt_rows=len(ids)),
+    ):
+        port.serve(ids[:1] + ids, chunk, steps=3)
+    assert (Dump(tmp_path)["ids"].tolist(), len(Dump(tmp_path)["decode.ids"])) == (ids[:1] + ids, 3)
+    report = compare(llama_ref, tmp_path, "--json", expect=1).json
+    assert (report["tap"], report["parting"]) == ("ids", None)
+    assert f"has {len(ids) + 1} ids and the reference {len(ids)}" in report["taps"][0]["detail"]
+
+
 def test_the_guide(tmp_path):
     run_guide("engines/pytorch.md", tmp_path)
     assert Dump(tmp_path / "ours").manifest["precision"] == "bf16"

@@ -59,6 +59,17 @@ def test_what_fails_at_any_agreement(ours, baseline, taps, why):
     assert baseline.read_bytes() == recorded
 
 
+@pytest.mark.parametrize("precision", ["bf16", "q4"])
+def test_garbage_never_becomes_the_baseline(tmp_path, ours, baseline, precision):
+    recorded, flags = baseline.read_bytes(), ["--update-baseline", "--precision", precision]
+    for golden in GOLDEN, port(tmp_path / "without margins"):
+        for garbage in 0 * GOLD["argmax"], np.roll(GOLD["argmax"], 50):
+            result = compare(golden, port(ours, argmax=garbage), "--baseline", baseline, *flags, expect=1)
+            assert "too few for a baseline" in result.stdout
+    assert baseline.read_bytes() == recorded
+    compare(GOLDEN, port(ours, range(ROWS - 40)), "--baseline", baseline, *flags, "--min-agreement", 0.05)
+
+
 def test_a_reference_without_argmax_is_refused(tmp_path):
     error = compare(port(tmp_path / "ref", argmax=None), GOLDEN, "--min-agreement", 0, expect=2).stderr
     assert "--taps ids,positions,argmax" in error

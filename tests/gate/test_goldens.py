@@ -1,5 +1,6 @@
 """The gate that .ci/run uses, and the size of a golden."""
 
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -48,6 +49,8 @@ def test_a_real_golden_of_500_rows_is_under_100_kb(tmp_path, smollm):
 
 def test_the_gate_step_of_the_documented_workflow(tmp_path):
     workflow = yaml.safe_load((ROOT / "docs" / "ci.md").read_text().split("```yaml")[1].split("```")[0])
+    assert not re.search(r"\b(vars|secrets)\.", str(workflow))  # both are empty on a pull request from a fork
+    assert set(re.findall(r"LAYERBISECT_\w+", str(workflow["jobs"]))) == set(workflow["env"])
     (step,) = (step for step in workflow["jobs"]["gate"]["steps"] if step.get("name") == "Gate")
     (tmp_path / ".cargo").mkdir()
     for link, folder in {".cargo/bin": PROGRAMS, "goldens": GOLDENS, "ours": GOLDENS}.items():

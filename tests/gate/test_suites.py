@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from cmarkgfm.cmark import Options
 from ports import GOLDEN, MARKUP, clearest_rows, port, with_markup
-from support import PHOTO, Dump, compare, probe, reference, write_json
+from support import MODELS, PHOTO, Dump, compare, probe, reference, write_json
 
 GATE = ("--min-agreement", 0.99)
 
@@ -71,6 +71,44 @@ def test_a_case_may_be_one_archive(goldens, ours):
     assert results(goldens, ours, *GATE, expect=0)["a"] == "passed"
 
 
+def test_a_case_with_two_dumps_is_an_error(goldens, ours):
+    (ours / "a.log").write_text("loading\n")
+    assert results(goldens, ours, expect=0)["a"] == "passed"
+    (ours / "a.log").write_text("rows-argmax:" + " 0" * len(Dump(GOLDEN)["ids"]))
+    assert f"{ours / 'a'} and {ours / 'a.log'} are both" in compare(goldens, ours, expect=2).stdout
+    shutil.rmtree(ours / "a")
+    (ours / "a").mkdir()
+    assert results(goldens, ours, expect=1)["a"] == "failed"
+
+
+@pytest.mark.parametrize("flag", ["--junit", "--markdown", "--html"])
+def test_a_report_never_overwrites_an_input(tmp_path, goldens, ours, flag):
+    baseline, rules = tmp_path / "suite.json", tmp_path / "names.map"
+    rules.write_text("tokens.bin=ids:i32\n")
+    healthy = shutil.copytree(ours, tmp_path / "healthy")
+    flags = [goldens, ours, "--baseline", baseline, "--map", rules, "--floor-from", healthy]
+    assert "would overwrite" in compare(*flags, "--update-baseline", flag, "suite.json", cwd=tmp_path, expect=2).stderr
+    compare(*flags, "--update-baseline")
+    (link := tmp_path / "link").symlink_to(baseline)
+    for file in baseline, link, rules, goldens / "a/manifest.json", ours / "b/ids.i32", healthy / "c/argmax.i32":
+        before = file.read_bytes()
+        assert f"{flag} {file}: would overwrite" in compare(*flags, flag, file, expect=2).stderr
+        assert file.read_bytes() == before
+    for _ in range(2):
+        compare(*flags, flag, ours / "a" / "report")
+    other = "--junit" if flag == "--html" else "--html"
+    assert "its own" in compare(*flags, flag, tmp_path / "one", other, tmp_path / "one", expect=2).stderr
+
+
+def test_the_page_of_explain_never_overwrites_an_input(tmp_path):
+    model, dump = shutil.copytree(MODELS / "llama", tmp_path / "model"), tmp_path / "dump"
+    probe(model, "--dump", dump)
+    for file in dump / "ids.i32", model / "config.json":
+        before = file.read_bytes()
+        assert "would overwrite" in probe("--explain", dump, dump, "--html", file, expect=2).stderr
+        assert file.read_bytes() == before
+
+
 def test_a_suite_is_not_compared_with_one_dump(goldens, ours):
     assert "is a suite" in compare(goldens, GOLDEN, expect=2).stderr
     assert "is a suite" in compare(goldens, ours / "a", expect=2).stderr
@@ -112,6 +150,7 @@ def test_junit_has_a_test_for_each_case(tmp_path, goldens, ours):
     kinds = {case.get("name"): case[0].tag for case in suite}
     assert kinds == {"a": "system-out", "b": "failure", "c": "error", "d": "failure", "e": "skipped"}
     assert [suite.get(key) for key in ("tests", "failures", "errors", "skipped")] == ["5", "2", "1", "1"]
+    assert 0 < float(suite.get("time")) == pytest.approx(sum(float(case.get("time")) for case in suite), abs=0.01)
     assert "below --min-agreement 0.99" in suite[1][0].get("message")
 
 

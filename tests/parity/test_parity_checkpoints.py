@@ -92,6 +92,29 @@ def test_a_text_model_nested_under_another_name_keeps_its_qk_norm(tmp_path):
     assert_parity(tmp_path, edited_checkpoint("idefics3", tmp_path / "model", config=rename, tensors=add_norms))
 
 
+@pytest.mark.parametrize("key", ["sliding_window", "attention_chunk_size"])
+def test_a_window_that_only_the_cache_of_transformers_obeys(tmp_path, key):
+    keys = {key: 16, "use_sliding_window": True, "max_window_layers": 0}
+    model = edited_checkpoint("llama", tmp_path / "model", config=lambda config: config.update(keys))
+    assert_parity(tmp_path, model)
+    assert_parity(tmp_path, model, "--raw", "--prompt", "A", "--decode", 15)
+    assert f"cannot use `{key}`" in probe(model, "--raw", "--prompt", "A", "--decode", 16, expect=2).stderr
+
+
+def test_attention_that_is_not_causal_is_refused(tmp_path):
+    model = edited_checkpoint("llama", tmp_path / "model", config=lambda config: config.update(is_causal=False))
+    assert "cannot use `is_causal`" in probe(model, expect=2).stderr
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+@pytest.mark.parametrize("family", ["llama", "minicpmv4_0", "idefics3"])
+def test_both_take_the_same_of_two_chat_templates(tmp_path, family, file):
+    model = edited_checkpoint(family, tmp_path / "model")
+    settings = json.loads((model / file).read_text()) if (model / file).exists() else {}
+    write_json(model / file, settings | {"chat_template": "Another template."})
+    assert_parity(tmp_path, model, "--none", "--taps", "ids")
+
+
 def test_the_draft_head_is_ignored(tmp_path):
     extra = {"mtp.norm.weight": torch.ones(64)}
     assert_parity(

@@ -93,6 +93,22 @@ KINDS = {
         "1000.ppm": ppm(1000, sixteen_bits(3, top=1000)),
         "16-bit.ppm": ppm(65535, sixteen_bits(3)),
     },
+    "bmp": {
+        "rgb.bmp": saved(EXACT),
+        "odd.bmp": saved(ODD),
+        "grey.bmp": saved(EXACT.convert("L")),
+        "bilevel.bmp": saved(EXACT.convert("1")),
+        "palette.bmp": saved(EXACT.quantize(200)),
+        "alpha.bmp": saved(with_alpha(EXACT)),
+    },
+    "tiff": {f"{how}.tiff": saved(EXACT, compression=how) for how in ("raw", "tiff_lzw", "tiff_deflate", "packbits")}
+    | {
+        "grey.tif": saved(EXACT.convert("L")),
+        "bilevel.tif": saved(EXACT.convert("1")),
+        "alpha.tif": saved(with_alpha(EXACT)),
+        "grey-16-bit.tif": saved(Image.fromarray(sixteen_bits(1, top=400)[..., 0].astype(np.uint16))),
+        "6.tif": turned(6),
+    },
     "exif": {f"{orientation}.jpg": turned(orientation) for orientation in range(1, 9)}
     | {"6.png": turned(6), "8.webp": turned(8)},
 }

@@ -79,7 +79,7 @@ def test_files_are_private(tmp_path):
 
 
 def test_replaces_the_earlier_dump_and_nothing_else(tmp_path):
-    for name in ("layer.9.out.bf16", "embed.npy", "topk.ids.i32", "picture.3.jpg", "notes.txt", "mine.f32"):
+    for name in ("layer.9.out.bf16", "topk.ids.i32", "picture.3.jpg", "notes.txt", "mine.f32"):
         (tmp_path / name).write_text("old")
     (tmp_path / "manifest.json").write_text('{"version": 1}')
     with Writer(tmp_path) as writer:

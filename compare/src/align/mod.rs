@@ -1,7 +1,9 @@
 //! Decides which rows each stored tensor holds.
 
+pub(crate) mod batch;
 mod layout;
 mod shapes;
+pub(crate) mod vocabulary;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -28,6 +30,8 @@ pub(crate) struct Aligned {
     pub views: BTreeMap<Tap, View>,
     pub positions: BTreeMap<Tap, Rows<Array2<i64>>>,
     pub unread: Vec<Tap>,
+    /// Says so if the dump is of another revision of the model than the reference.
+    other_revision: Option<String>,
     padded: Vec<Tap>,
     last_row_only: Vec<Tap>,
     shapeless: Vec<Tap>,
@@ -49,6 +53,7 @@ impl Aligned {
         }
         aligned.add_taps(shapes, Some(reference))?;
         aligned.check_against(reference)?;
+        aligned.other_revision = aligned.revision_notice(reference);
         Ok(aligned)
     }
 
@@ -77,6 +82,10 @@ impl Aligned {
         Some(experts)
     }
 
+    pub fn is_whitespace(&self, id: i64) -> bool {
+        self.manifest().and_then(|manifest| manifest.tokens.get(&id)).is_some_and(|text| text.trim().is_empty())
+    }
+
     /// What had to be assumed to read the dump.
     pub fn notices(&self) -> Vec<String> {
         let notes = [
@@ -88,12 +97,41 @@ impl Aligned {
         let path = self.dump.path().display();
         let listed = notes.into_iter().filter(|(taps, _)| !taps.is_empty());
         let own = listed.map(|(taps, note)| format!("In {path}, {note} {}", tap_list(taps.iter().copied())));
-        self.dump.notices().iter().cloned().chain(own).map(|note| note + ".").collect()
+        self.dump
+            .notices()
+            .iter()
+            .cloned()
+            .chain(self.other_revision.clone())
+            .chain(own)
+            .map(|note| note + ".")
+            .collect()
     }
 
     fn empty(dump: Dump, rows: usize) -> Self {
         let (views, positions, unread, padded, last_row_only, shapeless, probabilities) = Default::default();
-        Self { dump, rows, views, positions, unread, padded, last_row_only, shapeless, probabilities }
+        Self {
+            dump,
+            rows,
+            views,
+            positions,
+            unread,
+            other_revision: None,
+            padded,
+            last_row_only,
+            shapeless,
+            probabilities,
+        }
+    }
+
+    fn revision_notice(&self, reference: &Self) -> Option<String> {
+        let (own, expected) = (self.manifest()?.revision()?, reference.manifest()?.revision()?);
+        (own != expected).then(|| {
+            format!(
+                "{} is of revision {own} of its model, and the reference of {expected}; unless the two have the same \
+                 weights and settings, dump both with one --revision",
+                self.dump.path().display()
+            )
+        })
     }
 
     fn usable(&self, tap: Tap) -> Option<&Tensor> {
@@ -104,8 +142,7 @@ impl Aligned {
     fn is_padded_to(&self, ids: &[i64]) -> bool {
         let Some(own) = self.ids(Site::Ids.into()) else { return false };
         let Some(extra @ [filler, ..]) = ids.strip_prefix(&own.values[..]) else { return false };
-        let text = self.manifest().and_then(|manifest| manifest.tokens.get(filler));
-        let is_filler = *filler <= 0 || extra.len() > 1 && !text.is_some_and(|text| text.trim().is_empty());
+        let is_filler = *filler <= 0 || extra.len() > 1 && !self.is_whitespace(*filler);
         is_filler && extra.iter().all(|id| id == filler)
     }
 

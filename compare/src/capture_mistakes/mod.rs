@@ -1,11 +1,14 @@
 //! Mistakes in how a dump was taken. They look like gross bugs, and must not be reported as the model's.
 
+mod before_the_add;
+mod extra_rows;
 pub(crate) mod hidden_states;
 mod placement;
 mod storage;
 
 use layerbisect_dump::Tap;
 
+pub(crate) use extra_rows::in_extra_rows;
 pub(crate) use placement::{Dumps, in_placement};
 pub(crate) use storage::in_storage;
 

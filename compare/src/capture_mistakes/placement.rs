@@ -2,6 +2,7 @@
 
 use layerbisect_dump::{Part, Site, Tap};
 
+use super::before_the_add::before_the_add;
 use super::{Mistake, explains};
 use crate::align::Aligned;
 use crate::measure::Measured;
@@ -25,8 +26,10 @@ pub(crate) fn in_placement(dumps: Dumps, measured: &Measured, taps: &[TapReport]
     let wrong =
         || taps.iter().filter(|report| report.status == Status::Diverged && report.first_non_finite().is_none());
     if wrong().any(|report| report.tap.site.layer().is_some())
-        && let Some(mistake) =
-            one_buffer(dumps).filter(|_| !layers_are_idle(dumps, taps)).or_else(|| numbered_from_one(dumps, taps))
+        && let Some(mistake) = one_buffer(dumps)
+            .filter(|_| !layers_are_idle(dumps, taps))
+            .or_else(|| numbered_from_one(dumps, taps))
+            .or_else(|| before_the_add(dumps, taps))
     {
         return vec![mistake];
     }

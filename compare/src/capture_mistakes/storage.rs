@@ -8,7 +8,7 @@ use crate::metrics::{View, distance, sampled_error};
 use crate::words::tap_list;
 
 /// A tensor nearer to the reference than this is what it claims to be.
-const PLAUSIBLE: f64 = 0.3;
+pub(super) const PLAUSIBLE: f64 = 0.3;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Slip {

@@ -68,6 +68,9 @@ impl<'a> Gatekeeper<'a> {
         let mut gate = Gate { min_agreement: *min_agreement, failures: unfit(report, today.rows), ..Gate::default() };
         let argmax = report.argmax.as_ref().filter(|argmax| argmax.rows == today.rows);
         gate.failures.extend(argmax.zip(*min_agreement).and_then(|(argmax, least)| too_few(argmax, least)));
+        if baseline.is_some() && min_agreement.is_none_or(|least| least == 0.0) {
+            gate.failures.extend(argmax.and_then(|argmax| unrelated(report, argmax)));
+        }
         if *update_baseline {
             self.baseline.cases.insert(name.to_owned(), today);
         } else if baseline.is_some() {
@@ -133,6 +136,10 @@ fn record(pair: &Pair, report: &Report) -> Result<Record> {
 
 /// What fails a port however many of its rows agree.
 fn unfit(report: &Report, rows: usize) -> Vec<String> {
+    if report.tap_report(Site::Argmax).is_some_and(|argmax| argmax.status == Status::Mistapped) {
+        let mistake = report.capture.as_deref().unwrap_or_default().trim_end_matches('.');
+        return vec![format!("the port's dump was taken wrongly. {mistake}")];
+    }
     // `decode.ids` are the port's choices, not its input.
     let exact = [Site::Ids.into(), Site::Positions.into(), Site::Positions.tap(true)];
     let wrong = exact.into_iter().filter_map(|tap| report.tap_report(tap)).filter(|tap| tap.status > Status::Noise);
@@ -147,6 +154,18 @@ fn unfit(report: &Report, rows: usize) -> Vec<String> {
         _ => {}
     }
     failures
+}
+
+/// A baseline guards only the rows that agree in it, so one that was recorded from garbage would pass any port.
+fn unrelated(report: &Report, argmax: &Agreement) -> Option<String> {
+    let is_beyond_rounding = report.tap_report(Site::Argmax).is_some_and(|tap| tap.status > Status::Noise);
+    let is_wrong = |choice: &&Choice| !choice.agrees() && (is_beyond_rounding || report.subject.is_far(choice));
+    (2 * argmax.choices.iter().filter(is_wrong).count() > argmax.rows).then(|| {
+        let agree = share(argmax.agreement);
+        format!(
+            "{agree} of the rows agree, too few for a baseline to guard; if that is meant, state it in --min-agreement"
+        )
+    })
 }
 
 fn too_few(argmax: &Agreement, least: f64) -> Option<String> {

@@ -6,6 +6,7 @@ mod suite;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -23,7 +24,7 @@ pub struct CiOptions {
 
     /// Exit 1 if a row that agrees in this baseline now differs by more than a near-tie
     #[arg(long, value_name = "FILE")]
-    baseline: Option<PathBuf>,
+    pub(crate) baseline: Option<PathBuf>,
 
     /// Record in the --baseline file which rows agree today
     #[arg(long, requires = "baseline")]
@@ -54,8 +55,9 @@ pub(crate) fn judge_all(
     let mut cases = match suite {
         Some(names) => suite::run(reference, ours, names, options, &mut gatekeeper)?,
         None => {
+            let start = Instant::now();
             let report = judge(reference, ours, &gatekeeper.name_alone(reference)?, options, &mut gatekeeper)?;
-            vec![Case::alone(ours, CaseResult::Compared(Box::new(report)))]
+            vec![Case::alone(ours, CaseResult::Compared(Box::new(report)), start)]
         }
     };
     gatekeeper.save_if_passed(&mut cases)?;

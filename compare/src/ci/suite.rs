@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressFinish, ProgressIterator};
 use layerbisect_dump::{Dump, NameMap};
 
@@ -15,6 +16,7 @@ use crate::{Options, Report};
 pub(crate) struct Case {
     pub name: String,
     pub result: CaseResult,
+    pub time: Duration,
 }
 
 /// The texts say what happened.
@@ -30,8 +32,8 @@ pub(crate) enum CaseResult {
 
 impl Case {
     /// The one case of a run that is no suite.
-    pub fn alone(ours: &Path, result: CaseResult) -> Self {
-        Self { name: ours.display().to_string(), result }
+    pub fn alone(ours: &Path, result: CaseResult, start: Instant) -> Self {
+        Self { name: ours.display().to_string(), result, time: start.elapsed() }
     }
 
     pub fn report(&self) -> Option<&Report> {
@@ -67,7 +69,7 @@ pub(super) fn run(
 ) -> Result<Vec<Case>> {
     ours.metadata().with_context(|| ours.display().to_string())?;
     ensure!(
-        ours.is_dir() && (names.iter().any(|name| dump_of(ours, name).is_some()) || !is_dump(ours, options)),
+        ours.is_dir() && (names.iter().any(|name| !forms_of(ours, name).is_empty()) || !is_dump(ours, options)),
         "{} is a suite ({}), and {} is one dump; name one case's folder, or two suites",
         reference.display(),
         some_of(&Vec::from_iter(names.iter().cloned())),
@@ -77,30 +79,33 @@ pub(super) fn run(
     let all: BTreeSet<String> =
         names.iter().cloned().chain(recorded.iter().cloned()).chain(sub_folders(ours)).collect();
     let cases = all.into_iter().progress().with_finish(ProgressFinish::AndClear).map(|name| {
-        let result = match (names.contains(&name), dump_of(ours, &name)) {
-            (true, Some(dump)) => {
-                let floor_from =
-                    options.floor_from.as_ref().map(|suite| dump_of(suite, &name).unwrap_or(suite.join(&name)));
-                match judge(
-                    &reference.join(&name),
-                    &dump,
-                    &name,
-                    &Options { floor_from, ..options.clone() },
-                    gatekeeper,
-                ) {
-                    Ok(report) => CaseResult::Compared(Box::new(report)),
-                    Err(error) => CaseResult::Error(format!("{error:#}")),
-                }
-            }
-            (true, None) => CaseResult::Missing(format!("{} has no dump of this case.", ours.display())),
+        let start = Instant::now();
+        let result = match (names.contains(&name), forms_of(ours, &name).is_empty()) {
+            (true, false) => match run_case(reference, ours, &name, options, gatekeeper) {
+                Ok(report) => CaseResult::Compared(Box::new(report)),
+                Err(error) => CaseResult::Error(format!("{error:#}")),
+            },
+            (true, true) => CaseResult::Missing(format!("{} has no dump of this case.", ours.display())),
             (false, _) if recorded.contains(&name) => {
                 CaseResult::Missing(format!("The baseline has this case, and {} does not.", reference.display()))
             }
             (false, _) => CaseResult::Unchecked(format!("{} has no such case.", reference.display())),
         };
-        Case { name, result }
+        Case { name, result, time: start.elapsed() }
     });
     Ok(cases.collect())
+}
+
+fn run_case(
+    reference: &Path,
+    ours: &Path,
+    name: &str,
+    options: &Options,
+    gatekeeper: &mut Gatekeeper,
+) -> Result<Report> {
+    let floor_from = options.floor_from.as_ref().map(|suite| dump_of(suite, name, options)).transpose()?;
+    let dump = dump_of(ours, name, options)?;
+    judge(&reference.join(name), &dump, name, &Options { floor_from, ..options.clone() }, gatekeeper)
 }
 
 /// A folder that can't be read counts as a dump, so that opening it says why.
@@ -117,8 +122,18 @@ fn sub_folders(folder: &Path) -> BTreeSet<String> {
         .collect()
 }
 
-/// A case's folder, or else its one archive or log.
-fn dump_of(suite: &Path, name: &str) -> Option<PathBuf> {
-    let forms = ["", ".npz", ".safetensors", ".pt", ".log"].map(|suffix| suite.join(format!("{name}{suffix}")));
-    forms.into_iter().find(|path| path.exists())
+/// A case's folder, archives and log, as far as they are there.
+fn forms_of(suite: &Path, name: &str) -> Vec<PathBuf> {
+    let forms = ["", ".npz", ".safetensors", ".pt", ".pth", ".log"].map(|suffix| suite.join(format!("{name}{suffix}")));
+    forms.into_iter().filter(|path| path.exists()).collect()
+}
+
+/// Of two dumps, one is an earlier run's, and nothing says which. A log that holds no tap is no dump.
+fn dump_of(suite: &Path, name: &str, options: &Options) -> Result<PathBuf> {
+    let forms = forms_of(suite, name);
+    let dumps: Vec<&PathBuf> = forms.iter().filter(|path| forms.len() == 1 || is_dump(path, options)).collect();
+    if let [first, second, ..] = dumps[..] {
+        bail!("{} and {} are both dumps of this case; remove the stale one", first.display(), second.display());
+    }
+    Ok(dumps.first().copied().or(forms.first()).cloned().unwrap_or_else(|| suite.join(name)))
 }

@@ -59,7 +59,10 @@ impl Floors<'_> {
             _ => Precision::F32,
         });
         let least = built_in::one_rounding(stored.into_iter().fold(arithmetic, Ord::max), self.pair.reference.rows);
-        floor.map(|own| combine(own, least, f64::max))
+        let saved =
+            self.pair.sides().filter_map(|side| side.views.get(&tap)?.tensor.fp8_rounding()).fold(0.0, f64::max);
+        let saved = Spread { median: saved, p90: 1.5 * saved, max: 2.0 * saved };
+        floor.map(|own| combine(combine(own, least, f64::max), saved, f64::hypot))
     }
 
     /// The floor of the rows that rounding has sent to other experts, if the reference saw enough of them. A finer

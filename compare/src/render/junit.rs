@@ -11,14 +11,16 @@ pub(super) fn render(cases: &[Case]) -> String {
     let with_code = |codes: &[u8]| cases.iter().filter(|case| codes.contains(&case.exit_code())).count();
     let (tests, failures, errors) = (cases.len(), with_code(&[1, 3]), with_code(&[2]));
     let skipped = cases.iter().filter(|case| is_skipped(case)).count();
+    let seconds = |cases: &[Case]| format!("{:.3}", cases.iter().map(|case| case.time.as_secs_f64()).sum::<f64>());
+    let time = seconds(cases);
     let document = html! {
         (PreEscaped("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n"))
-        testsuites tests=(tests) failures=(failures) errors=(errors) {
-            testsuite name="layerbisect" tests=(tests) failures=(failures) errors=(errors) skipped=(skipped) {
+        testsuites tests=(tests) failures=(failures) errors=(errors) time=(time) {
+            testsuite name="layerbisect" tests=(tests) failures=(failures) errors=(errors) skipped=(skipped) time=(time) {
                 @for case in cases {
                     @let (kind, message) = (cases::result(case).0, legal(&cases::reason(case)));
                     "\n"
-                    testcase classname="layerbisect" name=(legal(&case.name)) {
+                    testcase classname="layerbisect" name=(legal(&case.name)) time=(seconds(std::slice::from_ref(case))) {
                         @match case.exit_code() {
                             0 if is_skipped(case) => skipped message=(message) {},
                             0 => system-out { (details(case)) },

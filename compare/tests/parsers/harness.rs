@@ -34,6 +34,7 @@ impl Bench {
             "pickle" => fs::write(fed.join("all.pt"), torch_archive(bytes)),
             "bare" => write_bare(&fed, bytes),
             "log" => fs::write(fed.join("run.log"), bytes),
+            "table" => fs::write(fed.join("layer.0.out.csv"), bytes),
             "baseline" => {
                 self.write_taps(parser);
                 return gate(&healthy, &fed, bytes);

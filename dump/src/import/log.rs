@@ -36,6 +36,12 @@ pub(crate) struct Log {
     pub excerpts: Vec<(String, Excerpt)>,
 }
 
+impl Log {
+    pub fn is_empty(&self) -> bool {
+        self.argmax.is_empty() && self.ids.is_none() && self.excerpts.is_empty()
+    }
+}
+
 static COLOUR: LazyLock<Regex> = LazyLock::new(|| regex("\x1b\\[[0-9;]*m"));
 static TENSOR: LazyLock<Regex> = LazyLock::new(|| regex(r"(\S+) = \(\w+\) .* = \{(\d+), (\d+), 1, 1\}\s*$"));
 static ID_COUNT: LazyLock<Regex> = LazyLock::new(|| regex(r"Token ids \((\d+)\):|number of input tokens = (\d+)"));

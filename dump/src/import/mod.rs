@@ -1,11 +1,13 @@
 //! Other people's file forms. Each is brought to little-endian, row-major tensors, in place where it already is one.
 
 mod archive;
+mod fp8;
 pub(crate) mod log;
 pub(crate) mod names;
 mod npy;
 mod pickle;
 mod strided;
+pub(crate) mod table;
 mod torch;
 
 use std::path::Path;
@@ -16,6 +18,7 @@ use crate::error::{Error, InFile, Result};
 use crate::tensor::Bytes;
 use crate::{Dtype, Tensor};
 use archive::Archive;
+use fp8::Element;
 
 /// How a file is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,7 +28,8 @@ pub(crate) enum Form {
     Npz,
     Safetensors,
     Torch,
-    Log,
+    /// A log, or under a tap's name a table of numbers.
+    Text,
 }
 
 impl Form {
@@ -35,7 +39,7 @@ impl Form {
             "npz" => Some(Self::Npz),
             "safetensors" => Some(Self::Safetensors),
             "pt" | "pth" => Some(Self::Torch),
-            "log" | "txt" => Some(Self::Log),
+            "log" | "txt" | "csv" | "tsv" => Some(Self::Text),
             other => Dtype::from_suffix(other).map(Self::Bare),
         }
     }
@@ -58,7 +62,7 @@ pub(crate) fn read(path: &Path, form: Form, wanted: &dyn Fn(&str) -> bool) -> Re
         Form::Npz => read_npz(&file, &origin, wanted),
         Form::Safetensors => read_safetensors(&file, &origin, wanted),
         Form::Torch => torch::read(&file, &origin, wanted),
-        Form::Log => Ok(Vec::new()),
+        Form::Text => Ok(Vec::new()),
     }
 }
 
@@ -88,12 +92,12 @@ fn read_safetensors(file: &Bytes, origin: &str, wanted: &dyn Fn(&str) -> bool) -
         let Some(info) = metadata.info(&name).filter(|_| wanted(&name)) else { return Ok((name, None)) };
         let origin = entry_origin(origin, &name);
         let stored = format!("{:?}", info.dtype).to_lowercase();
-        let dtype = Dtype::from_name(&stored)
-            .ok_or_else(|| Error::new(&origin, format!("has type {stored}; save it as f32")))?;
+        let element =
+            Element::named(&stored).ok_or_else(|| Error::new(&origin, format!("has type {stored}; save it as f32")))?;
         let data = file.slice(LENGTH_FIELD + header + info.data_offsets.0, info.data_offsets.1 - info.data_offsets.0);
-        let stored =
-            strided::Stored::row_major(data.ok_or("is cut short").in_file(&origin)?, dtype, info.shape.clone());
-        Ok((name, Some(stored.into_tensor(origin)?)))
+        let data = data.ok_or("is cut short").in_file(&origin)?;
+        let stored = strided::Stored::row_major(data, element.stored(), info.shape.clone());
+        Ok((name, Some(element.read(stored.into_tensor(origin)?)?)))
     });
     entries.collect()
 }

@@ -18,6 +18,13 @@ pub(crate) enum Slot {
     Deepstack,
 }
 
+impl Slot {
+    /// Whether it is an integer tap or a side file, which are read into memory.
+    pub fn is_copied(self) -> bool {
+        matches!(self, Self::Side(_)) || matches!(self, Self::Tap(tap) if tap.site.is_integer())
+    }
+}
+
 /// Letter case, separators and leading zeros don't matter: `Layer_07` is `layer.7.out`.
 pub(crate) fn recognise(name: &str) -> Option<Slot> {
     let lower = name.to_ascii_lowercase();

@@ -34,7 +34,7 @@ impl Stored {
                 .gather(count)
                 .ok_or_else(|| Error::new(&origin, "is too large to reorder in memory; save it contiguous"))?,
         };
-        Ok(Tensor { data, dtype: self.dtype, shape: Some(self.shape), origin })
+        Ok(Tensor { data, dtype: self.dtype, shape: Some(self.shape), origin, fp8_rounding: None })
     }
 
     pub fn bytes_to_copy(&self) -> usize {

@@ -1,6 +1,7 @@
 //! `torch.save` files: a tensor, or dicts and lists of them.
 
 use super::archive::Archive;
+use super::fp8::Element;
 use super::pickle::{self, Id, Node, Pickle};
 use super::strided::Stored;
 use super::{Entries, entry_origin};
@@ -15,7 +16,7 @@ const LONGEST_NAME: usize = 256;
 /// Where a tensor's elements are in the archive.
 struct Placed<'a> {
     storage: &'a str,
-    dtype: Dtype,
+    element: Element,
     offset: usize,
     shape: Vec<usize>,
     strides: Vec<usize>,
@@ -35,11 +36,11 @@ pub(super) fn read(file: &Bytes, origin: &str, wanted: &dyn Fn(&str) -> bool) ->
     let leaves = leaves(&pickle).ok_or("holds too many or too deeply nested objects for a dump").in_file(origin)?;
 
     let entries = leaves.into_iter().map(|(name, id)| {
-        let Some(Placed { storage, dtype, offset, shape, strides }) = placed(&pickle, id).filter(|_| wanted(&name))
+        let Some(Placed { storage, element, offset, shape, strides }) = placed(&pickle, id).filter(|_| wanted(&name))
         else {
             return Ok((name, None));
         };
-        let origin = entry_origin(origin, &name);
+        let (origin, dtype) = (entry_origin(origin, &name), element.stored());
         let storage = archive.read(&format!("{folder}/data/{storage}")).in_file(&origin)?;
         let data =
             offset.checked_mul(dtype.size()).and_then(|start| storage.slice(start, storage.len().checked_sub(start)?));
@@ -51,7 +52,11 @@ pub(super) fn read(file: &Bytes, origin: &str, wanted: &dyn Fn(&str) -> bool) ->
             big_endian,
         };
         archive.charge(stored.bytes_to_copy()).in_file(&origin)?;
-        Ok((name, Some(stored.into_tensor(origin)?)))
+        let tensor = stored.into_tensor(origin)?;
+        if matches!(element, Element::Fp8(_)) {
+            archive.charge(2 * tensor.len()).in_file(tensor.origin())?;
+        }
+        Ok((name, Some(element.read(tensor)?)))
     });
     entries.collect()
 }
@@ -103,9 +108,14 @@ fn sequence<'a>(pickle: &'a Pickle, id: Id) -> Option<&'a [Id]> {
 
 fn placed<'a>(pickle: &'a Pickle, id: Id) -> Option<Placed<'a>> {
     let id = arguments_of(pickle, id, "_rebuild_parameter").and_then(<[Id]>::first).map_or(id, |&inner| inner);
-    let &[storage, offset, shape, strides, ..] = arguments_of(pickle, id, "_rebuild_tensor_v2")? else { return None };
+    // The newer types have no storage class, and come as the seventh argument of another function.
+    let newer = arguments_of(pickle, id, "_rebuild_tensor_v3");
+    let &[storage, offset, shape, strides, ..] = newer.or(arguments_of(pickle, id, "_rebuild_tensor_v2"))? else {
+        return None;
+    };
     let Node::Persistent(storage) = pickle.nodes[storage] else { return None };
     let &[_, class, key, ..] = sequence(pickle, storage)? else { return None };
+    let class = newer.map_or(Some(&class), |arguments| arguments.get(6)).copied()?;
     let (&Node::Global { name: class, .. }, &Node::Text(storage)) = (&pickle.nodes[class], &pickle.nodes[key]) else {
         return None;
     };
@@ -115,7 +125,7 @@ fn placed<'a>(pickle: &'a Pickle, id: Id) -> Option<Placed<'a>> {
     };
     Some(Placed {
         storage,
-        dtype: dtype(class)?,
+        element: dtype(class).map(Element::Plain).or_else(|| Element::named(class))?,
         offset: size(offset)?,
         shape: sizes(shape)?,
         strides: sizes(strides)?,

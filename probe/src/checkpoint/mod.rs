@@ -2,6 +2,7 @@
 
 mod builtin;
 mod config;
+mod environment;
 mod hub;
 
 use std::fs::File;
@@ -23,15 +24,20 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 pub struct Checkpoint {
     /// What a manifest records: a hub id, an absolute folder or [`BUILT_IN`].
     pub name: String,
-    folder: Option<PathBuf>,
+    pub folder: Option<PathBuf>,
 }
 
 impl Checkpoint {
     /// Finds a folder or a hub id. Without either, it is the built-in model.
-    pub fn open(model: Option<&str>) -> Result<Self> {
-        let Some(model) = model.filter(|&model| model != BUILT_IN) else {
+    pub fn open(model: Option<&str>, revision: Option<&str>) -> Result<Self> {
+        let model = model.unwrap_or(BUILT_IN);
+        ensure!(
+            revision.is_none() || Self::is_on_the_hub(model),
+            "--revision is for a Hugging Face id, and {model} is not one"
+        );
+        if model == BUILT_IN {
             return Ok(Self { name: BUILT_IN.into(), folder: None });
-        };
+        }
         if Path::new(model).is_dir() {
             let folder = std::fs::canonicalize(model).with_context(|| format!("cannot open {model}"))?;
             return Ok(Self { name: folder.display().to_string(), folder: Some(folder) });
@@ -39,7 +45,16 @@ impl Checkpoint {
         if !hub::is_id(model) {
             bail!("{model} is not a folder or a Hugging Face id; MODEL is the folder that holds config.json");
         }
-        Ok(Self { name: model.into(), folder: Some(hub::fetch(model)?) })
+        Ok(Self { name: model.into(), folder: Some(hub::fetch(model, revision)?) })
+    }
+
+    pub fn is_on_the_hub(model: &str) -> bool {
+        model != BUILT_IN && hub::is_id(model) && !Path::new(model).is_dir()
+    }
+
+    /// The hub's commit, for an id and for a folder of the cache.
+    pub fn revision(&self) -> Option<String> {
+        hub::commit_of(self.folder.as_deref()?)
     }
 
     /// The file's name as an error should give it.

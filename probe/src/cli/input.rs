@@ -23,7 +23,7 @@ pub struct InputArgs {
     #[arg(long)]
     raw: bool,
 
-    /// A PNG, JPEG, WebP, GIF or PPM picture; can be repeated
+    /// A PNG, JPEG, WebP, GIF, PPM, BMP or TIFF picture; can be repeated
     #[arg(long, value_name = "FILE")]
     image: Vec<PathBuf>,
 

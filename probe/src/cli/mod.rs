@@ -96,6 +96,10 @@ pub struct ModelArgs {
     #[arg(value_name = "MODEL")]
     pub name: Option<String>,
 
+    /// The branch, tag or commit of a Hugging Face id [default: main; for --explain, the commit that made REF]
+    #[arg(long, value_name = "REV")]
+    pub revision: Option<String>,
+
     /// cpu, cuda, cuda:N or mps
     #[arg(long, default_value = "cpu", value_parser = values::device)]
     pub device: Device,
@@ -129,7 +133,10 @@ impl ModelArgs {
     }
 
     pub fn checkpoint(&self, like: Option<&Manifest>) -> Result<Checkpoint> {
-        Checkpoint::open(self.name.as_deref().or(like.and_then(|manifest| manifest.model.as_deref())))
+        let recorded = like.and_then(|manifest| manifest.model.as_deref());
+        let name = self.name.as_deref().or(recorded);
+        let commit = like.filter(|_| name == recorded && name.is_some_and(Checkpoint::is_on_the_hub));
+        Checkpoint::open(name, self.revision.as_deref().or(commit.and_then(Manifest::revision)))
     }
 
     pub fn weights_like(&self, like: Option<&Manifest>) -> Vec<PathBuf> {

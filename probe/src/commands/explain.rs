@@ -5,11 +5,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use layerbisect_compare::{Explanation, Pair, Report, Side, compare, emit};
+use layerbisect_dump::{Manifest, Site};
 use layerbisect_explain::{Repro, needs_replays};
 
 use crate::backend::worker::Loading;
 use crate::backend::{native, worker};
-use crate::checkpoint::BUILT_IN;
+use crate::checkpoint::{BUILT_IN, Checkpoint};
 use crate::cli::Cli;
 use crate::models::Model;
 
@@ -35,12 +36,24 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
         if is_given { error } else { error.context(format!("cannot load REF's model; {advice}")) }
     };
     let checkpoint = cli.model.checkpoint(manifest).map_err(blamed)?;
+    let files = checkpoint.folder.iter().chain(&cli.hypothesis).cloned().chain(cli.model.weights_like(manifest));
+    let files: Vec<_> = files.chain([reference, ours].map(Path::to_owned)).collect();
+    cli.compare.refuse_overwrites(&files.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+    let revision = checkpoint.revision();
+    if let Some((own, recorded)) = revision.as_deref().zip(manifest.and_then(Manifest::revision))
+        && own != recorded
+    {
+        report
+            .notices
+            .push(format!("The replays are of revision {own} of the model, and the reference of {recorded}."));
+    }
     let config = checkpoint.config().map_err(blamed)?;
     let runs_its_own_code = cli.trust_remote_code && config.has("auto_map");
     let is_ours = !runs_its_own_code
         && cli.hypothesis.is_empty()
         && Model::has_family(&config.need::<String>("model_type").map_err(blamed)?);
     let loading = Loading {
+        revision: revision.filter(|_| Checkpoint::is_on_the_hub(&checkpoint.name)),
         model: checkpoint.name,
         weights: cli.model.weights_like(manifest),
         device: crate::device::name(cli.model.device),
@@ -49,7 +62,10 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
         hypotheses: cli.hypothesis.clone(),
     };
 
-    match is_ours.then(|| cli.model.load(manifest)) {
+    let decoded = pair.ids(Side::Reference, Site::Ids.tap(true)).map_or(0, |ids| ids.values.len());
+    let rows = report.ids.len();
+    let load = || cli.model.load(manifest).and_then(|model| model.text.check_cache(rows, decoded).map(|()| model));
+    match is_ours.then(load) {
         Some(Ok(model)) => {
             let findings = model.engine_weights.iter().flat_map(|weights| &weights.findings);
             report.notices.extend(findings.map(|finding| format!("In the engine's weights, {finding}.")));

@@ -38,7 +38,7 @@ impl Picture {
         ensure!(file.len() <= MAX_FILE_BYTES, "it is larger than the limit of {} GB", MAX_FILE_BYTES >> 30);
         let format =
             image::guess_format(file).ok().filter(|format| *format == ImageFormat::Jpeg || format.reading_enabled());
-        let format = format.context("it is not a PNG, JPEG, WebP, GIF or PPM file; convert it to one")?;
+        let format = format.context("it is not a PNG, JPEG, WebP, GIF, PPM, BMP or TIFF file; convert it to one")?;
         let (stored, orientation) =
             if format == ImageFormat::Jpeg { jpeg::decode(file)? } else { decode_other(file, format)? };
         let extension = if format == ImageFormat::Pnm { "ppm" } else { format.extensions_str()[0] };

@@ -25,8 +25,9 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn load(checkpoint: &Checkpoint, tokenizer: &Tokenizer) -> Result<Self> {
-        let (origin, source) = match find(checkpoint)? {
+    /// `has_processor` says whether transformers asks a processor for the template, or a tokenizer.
+    pub fn load(checkpoint: &Checkpoint, tokenizer: &Tokenizer, has_processor: bool) -> Result<Self> {
+        let (origin, source) = match find(checkpoint, has_processor)? {
             Some((file, source)) => (checkpoint.describe(file), Some(without_generation_tags(&source))),
             None => (checkpoint.name.clone(), None),
         };
@@ -57,8 +58,9 @@ impl Template {
     }
 }
 
-fn find(checkpoint: &Checkpoint) -> Result<Option<(&'static str, String)>> {
-    for file in ["chat_template.json", "chat_template.jinja", "processor_config.json", "tokenizer_config.json"] {
+fn find(checkpoint: &Checkpoint, has_processor: bool) -> Result<Option<(&'static str, String)>> {
+    let of_processor = ["processor_config.json", "chat_template.json"].into_iter().filter(|_| has_processor);
+    for file in of_processor.chain(["chat_template.jinja", "tokenizer_config.json"]) {
         let source = match checkpoint.find(file)? {
             None => None,
             Some(bytes) if file.ends_with(".jinja") => Some(String::from_utf8_lossy(bytes).into_owned()),

@@ -16,7 +16,11 @@ pub fn within_limits<T: Send + 'static>(
     describe: impl Fn(&str) -> String,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    say_if_out_of_memory(Some(format!("error: {}\n", describe(&format!("it takes more than {MAX_GROWTH_MB} MB")))));
+    let too_much = format!("error: {}\n", describe(&format!("it takes more than {MAX_GROWTH_MB} MB")));
+    let work = move || {
+        say_if_out_of_memory(Some(too_much));
+        work()
+    };
     let result = watch(work).map_err(|problem| anyhow!(describe(&problem.to_string())));
     say_if_out_of_memory(None);
     result
@@ -24,7 +28,9 @@ pub fn within_limits<T: Send + 'static>(
 
 fn watch<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let ((sender, receiver), (start_seconds, start_mb)) = (mpsc::channel(), usage());
-    std::thread::Builder::new().stack_size(16 << 20).spawn(move || sender.send(work()).ok())?;
+    // A failure is a panic, and so is reported as a lack of memory, not as the fault of `work`.
+    let thread = std::thread::Builder::new().stack_size(16 << 20);
+    thread.spawn(move || sender.send(work()).ok()).expect("failed to spawn thread");
     loop {
         match receiver.recv_timeout(Duration::from_millis(10)) {
             Ok(result) => return result,

@@ -49,6 +49,8 @@ const FAMILIES: [(&str, Option<LoadVision>); 12] = [
 pub struct Model {
     /// What a manifest calls it.
     pub name: String,
+    /// The hub's commit.
+    pub revision: Option<String>,
     pub architecture: String,
     pub device: Device,
     pub tokenizer: Rc<Tokenizer>,
@@ -109,12 +111,14 @@ impl Model {
             text_width: text.width,
         };
         let vision = load_vision.map(|load| load(&source)).transpose()?;
+        let has_processor = vision.as_ref().is_some_and(|vision| vision.tower.resampler.is_none());
         store.check_all_used(is_outside_the_forward)?;
         Ok(Self {
             name: checkpoint.name.clone(),
+            revision: checkpoint.revision(),
             architecture,
             device: options.device,
-            template: Rc::new(Template::load(checkpoint, &tokenizer)?),
+            template: Rc::new(Template::load(checkpoint, &tokenizer, has_processor)?),
             tokenizer: Rc::new(tokenizer),
             text,
             vision,

@@ -1,9 +1,9 @@
 //! The text model of every family.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tch::Tensor;
 
-use super::text_spec::{MixerSpec, TextSpec};
+use super::text_spec::{CacheWindow, MixerSpec, TextSpec};
 use crate::checkpoint::Config;
 use crate::inputs::{Position, next_position};
 use crate::layers::{Attention, DecoderLayer, DeltaNet, Linear, Mixer, Mlp, RmsNorm, Rope};
@@ -16,6 +16,7 @@ pub struct TextModel {
     pub width: i64,
     /// The most rows that the model takes.
     pub context: i64,
+    cache_window: Option<CacheWindow>,
     pub embedding: Weight,
     pub layers: Vec<DecoderLayer>,
     pub head: Head,
@@ -36,6 +37,9 @@ impl Head {
 impl TextModel {
     pub(super) fn load(config: &Config, store: &Store) -> Result<Self> {
         let text_config = config.of_text_model();
+        for part in [config, &text_config] {
+            part.check("is_causal", part.or("is_causal", true)?, "probe runs causal attention only")?;
+        }
         let scope = store
             .holder_of("embed_tokens.weight")
             .or_else(|| store.holder_of("layers.0.input_layernorm.weight"))
@@ -54,7 +58,26 @@ impl TextModel {
         let rope = Rope::new(spec.rope.clone());
         let layers = (0..spec.mixers.len()).map(|index| load_layer(&scope.at("layers").at(index), index, &spec, &rope));
         let layers = layers.collect::<Result<_>>()?;
-        Ok(Self { vocab: spec.vocab, width: spec.width, context: spec.context, embedding, layers, head })
+        Ok(Self {
+            vocab: spec.vocab,
+            width: spec.width,
+            context: spec.context,
+            cache_window: spec.cache_window,
+            embedding,
+            layers,
+            head,
+        })
+    }
+
+    /// Refuses decode steps for which transformers has two answers.
+    pub fn check_cache(&self, rows: usize, steps: usize) -> Result<()> {
+        match self.cache_window {
+            Some((key, window)) if steps > 0 && rows.saturating_add(steps) > window.max(0) as usize => bail!(
+                "cannot use `{key}` in config.json: for this model transformers ignores it in the prompt, but keeps \
+                 only {window} rows for decoding. Set it to null, or decode within that many rows"
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// Readies the ropes for a prompt with these positions.

@@ -12,6 +12,7 @@ pub struct TextSpec {
     pub width: i64,
     pub mlp_width: i64,
     pub context: i64,
+    pub cache_window: Option<CacheWindow>,
     pub activation: Activation,
     pub norm: NormSpec,
     pub mixers: Vec<MixerSpec>,
@@ -21,6 +22,9 @@ pub struct TextSpec {
     pub out_bias: bool,
     pub mlp_bias: bool,
 }
+
+/// A key that transformers' cache obeys although the model's mask doesn't, and its number of rows.
+pub type CacheWindow = (&'static str, i64);
 
 #[derive(Clone, Copy)]
 pub enum MixerSpec {
@@ -53,6 +57,11 @@ impl Class {
             _ if has("self_attn.q_proj.bias") && !config.or("attention_bias", false)? => Self::Qwen2,
             _ => Self::Llama,
         })
+    }
+
+    /// Whether its model in transformers has sliding layers at all.
+    fn can_slide(self) -> bool {
+        matches!(self, Self::Qwen2 | Self::Qwen3)
     }
 
     /// The vocabulary, MLP width and context length.
@@ -89,6 +98,7 @@ impl TextSpec {
             width,
             mlp_width: config.size("intermediate_size", mlp_width)?,
             context,
+            cache_window: read_cache_window(config, class)?,
             activation,
             norm: NormSpec { eps: config.or("rms_norm_eps", 1e-6)?, offset: f64::from(class == Class::Hybrid) },
             mixers: read_mixers(config, class, attention, activation)?,
@@ -99,6 +109,17 @@ impl TextSpec {
             mlp_bias: class == Class::Llama && config.or("mlp_bias", false)?,
         })
     }
+}
+
+fn read_cache_window(config: &Config, class: Class) -> Result<Option<CacheWindow>> {
+    let types: Option<Vec<String>> = config.get("layer_types")?;
+    let keys: &[&'static str] = match types {
+        _ if class.can_slide() || class == Class::Hybrid => &[],
+        Some(types) if types.iter().any(|kind| kind == "sliding_attention") => &["sliding_window"],
+        Some(_) => &[],
+        None => &["sliding_window", "attention_chunk_size"],
+    };
+    keys.iter().find(|key| config.has(key)).map(|&key| Ok((key, config.need(key)?))).transpose()
 }
 
 fn read_attention(config: &Config, class: Class, width: i64) -> Result<AttentionSpec> {
@@ -116,7 +137,7 @@ fn read_attention(config: &Config, class: Class, width: i64) -> Result<Attention
 
 fn read_mixers(config: &Config, class: Class, full: AttentionSpec, activation: Activation) -> Result<Vec<MixerSpec>> {
     let layers = config.size("num_hidden_layers", 32)?;
-    let sliding = config.or("use_sliding_window", false)?;
+    let sliding = class.can_slide() && config.or("use_sliding_window", false)?;
     let window = sliding.then(|| config.size("sliding_window", 4096)).transpose()?;
     let (full_every, first_sliding) = (config.size("full_attention_interval", 4)?, config.or("max_window_layers", 28)?);
     let default_type = |layer: i64| match class {

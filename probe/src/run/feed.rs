@@ -93,6 +93,7 @@ fn read_features(model: &Model, dump: &Dump, image_rows: usize) -> Result<Vec<Op
 
 fn check_ids(model: &Model, ids: &[i64], steps: usize) -> Result<()> {
     let (rows, context) = (ids.len(), model.text.context);
+    model.text.check_cache(rows, steps)?;
     ensure!(rows > 0, "the prompt has no tokens; give --prompt some text");
     ensure!(
         rows.saturating_add(steps) <= context.max(0) as usize,

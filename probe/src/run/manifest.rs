@@ -17,9 +17,10 @@ pub fn describe(model: &Model, crops: &[Crop], mentioned: &BTreeSet<i64>) -> Man
         columns: crop.outputs.width as usize,
         region: has_grids.then(|| crop.region()),
     };
+    let own = ("layerbisect".into(), env!("CARGO_PKG_VERSION").into());
     Manifest {
         program: Some("probe".into()),
-        versions: [("layerbisect".into(), env!("CARGO_PKG_VERSION").into())].into(),
+        versions: model.revision.clone().map(|commit| ("model".into(), commit)).into_iter().chain([own]).collect(),
         commit: option_env!("LAYERBISECT_COMMIT").map(str::to_owned),
         model: Some(model.name.clone()),
         architecture: Some(model.architecture.clone()),

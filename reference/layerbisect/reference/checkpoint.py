@@ -25,6 +25,12 @@ class Checkpoint:
         return str(self.config["model_type"])
 
     @property
+    def revision(self) -> str | None:
+        """The hub's commit, for an id and for a folder of the cache."""
+        folder = self.folder.resolve()
+        return folder.name if folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name) else None
+
+    @property
     def has_tower(self) -> bool:
         return any(self.config.get(key) is not None for key in _PICTURE_KEYS) or self.generation is not None
 
@@ -36,14 +42,16 @@ class Checkpoint:
             return series and f"{series} {float(self.config.get('version', 2.5))}"  # early 2.5 states none
 
 
-def find_checkpoint(model: str | None, with_code: bool) -> Checkpoint:
+def find_checkpoint(model: str | None, with_code: bool, revision: str | None = None) -> Checkpoint:
+    if revision is not None and (model is None or Path(model).exists()):
+        raise InputError(f"--revision is for a Hugging Face id, and {model or builtin.NAME} is not one")
     if model is None:
         notice("no MODEL: using the built-in tiny MiniCPM-V 4.7, whose weights are random")
         name, folder = builtin.NAME, builtin.MODEL
     elif Path(model).is_dir():
         name, folder = str(Path(model).resolve()), Path(model)
     elif re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) and not Path(model).exists():
-        name, folder = model, _download(model, with_code)
+        name, folder = model, _download(model, with_code, revision)
     else:
         raise InputError(f"{model}: is not a checkpoint's folder, nor a Hugging Face id such as owner/name")
     config = read_json(folder / "config.json")
@@ -61,11 +69,11 @@ def _check_depth(config: dict[str, Any], path: Path) -> None:
                 raise InputError(f"{path}: {key} is {part[key]}, past the limit of {_MAX_LAYERS}")
 
 
-def _download(model: str, with_code: bool) -> Path:
+def _download(model: str, with_code: bool, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [*_FILES, "*.py"] if with_code else _FILES
     advice = "to use a checkpoint that you already have, pass its folder as MODEL"
     problem = "can't be downloaded" if "/" in model else "is not a checkpoint's folder, and can't be downloaded"
     with blame(f"{model}: {problem}", advice):
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))

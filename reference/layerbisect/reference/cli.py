@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from .._folder import DumpError
 from .errors import OUT_OF_MEMORY, InputError, notice, write
+from .memory_limit import watched
 from .options import Options, parse
 from .suite import read_cases
 
@@ -28,7 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Converting a layer's weights takes fresh memory each time. torch gets that five times as fast in huge pages.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if list(arguments) == [_WORKER]:
-        return _serve_probe()
+        return watched(_serve_probe, is_quiet=True)  # `probe` tells the user
+    return watched(lambda: _command(arguments), is_quiet=False)
+
+
+def _command(arguments: Sequence[str]) -> int:
     try:
         try:
             options = parse(arguments)
@@ -53,7 +58,7 @@ def _run(options: Options, cases: dict[str, Options]) -> None:
     from .checkpoint import find_checkpoint
     from .request import read_request
 
-    checkpoint = find_checkpoint(options.model, options.trust_remote_code)
+    checkpoint = find_checkpoint(options.model, options.trust_remote_code, options.revision)
     if not options.suite:
         request = read_request(options, checkpoint)
         _answer(_open_session(checkpoint, options), request)

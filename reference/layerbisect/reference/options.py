@@ -29,6 +29,7 @@ _EXAMPLES = """examples:
 @dataclass
 class Options:
     model: str | None = None
+    revision: str | None = None
     prompt: str | None = None
     raw: bool = False
     image: list[Path] = field(default_factory=list)
@@ -145,6 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     add = parser.add_argument_group("how to run").add_argument
+    add("--revision", metavar="REV", help="the branch, tag or commit of a Hugging Face id (default: main)")
     add("--device", type=_device, help="cpu (default), cuda[:N], xpu[:N], mps, or auto to spread over all GPUs")
     add("--tower-mask", choices=["auto", "always", "never"], help="mask the padding in MiniCPM-V 2.5 to 4.5's tower")
     add("--weights", metavar="FILE", type=Path, action="append", help="check and use an engine's GGUF; repeatable")

@@ -160,6 +160,7 @@ class Session:
 
     def _describe(self, request: Request, prompt: Prompt, record: Record) -> dict[str, Any]:
         libraries = {name: version(name) for name in ("torch", "transformers", "torchvision", "pillow")}
+        libraries |= {"model": self.checkpoint.revision} if self.checkpoint.revision else {}
         return {
             "program": "reference",
             "versions": {"layerbisect": __version__} | libraries,

@@ -11,7 +11,7 @@ from .files import read_json
 from .options import Options, check, parse
 
 # A case may not change these: the model is loaded once, and the suite chooses the folders.
-_SHARED = ("model", "suite", "dump", "device", "weights", "weight_budget", "trust_remote_code")
+_SHARED = ("model", "revision", "suite", "dump", "device", "weights", "weight_budget", "trust_remote_code")
 _PATHS = ("video", "messages", "inputs_from")
 
 

@@ -67,6 +67,9 @@ impl Process {
 
     fn died<T>(&mut self) -> Result<T> {
         let status = self.child.wait()?;
+        if let Some(limits) = crate::process::memory_limits() {
+            bail!("the `{PROGRAM}` process that replays the model failed under {limits}; raise that limit on memory");
+        }
         bail!(
             "the `{PROGRAM}` process that replays the model ended early ({status}). If memory ran out, lower \
              --weight-budget; otherwise check that `{PROGRAM} MODEL` runs, and if not, {INSTALL}"

@@ -14,6 +14,8 @@ pub const VERSION: u32 = 1;
 #[derive(Serialize)]
 pub struct Loading {
     pub model: String,
+    /// The commit, if `model` is a hub id.
+    pub revision: Option<String>,
     pub weights: Vec<PathBuf>,
     pub device: String,
     /// In megabytes.

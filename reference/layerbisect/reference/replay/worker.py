@@ -61,7 +61,7 @@ class Worker:
         )
         name = None if opening["model"] == builtin.NAME else opening["model"]
         with redirect_stderr(io.StringIO()):  # `probe` has said which model it is
-            checkpoint = find_checkpoint(name, options.trust_remote_code)
+            checkpoint = find_checkpoint(name, options.trust_remote_code, opening["revision"])
         self._session = Session(checkpoint, options)
         if not all(0 <= token < self._session.family.vocabulary for token in opening["reference_ids"]):
             raise InputError(f"REF is not a dump of {opening['model']}; pass the checkpoint that made it as MODEL")
