@@ -73,4 +73,4 @@ lint:
 
 # Pin the Python packages of pyproject.toml in requirements.txt
 lock:
-    uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --group dev pyproject.toml -o requirements.txt
+    uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --group dev --extra mlx pyproject.toml -o requirements.txt

@@ -16,6 +16,7 @@ mod layers;
 mod models;
 mod process;
 mod progress;
+mod python;
 mod rounding;
 mod run;
 mod tensors;

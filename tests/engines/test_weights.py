@@ -15,20 +15,28 @@ LLAMA = MODELS / "llama"
 QUICK = ["--prompt", "Hello there, what is this?"]
 
 
-def run_both(folder, model, files, *flags):
-    """Both programs must say the same of the files and dump the same. Gives their warnings."""
+def run(folder, model, files, *flags):
+    """Dumps the reference, and gives its warnings."""
     flags = [*QUICK, *(word for file in files for word in ("--weights", file)), *flags]
     said = reference(model, *flags, "--floor", "none", "--dump", folder / "ref").stderr
-    said_too = probe(model, *flags, "--dump", folder / "ours").stderr
-    lines, lines_too = ([line for line in text.splitlines() if "--weights" in line] for text in (said, said_too))
-    assert lines == lines_too and any("tensors are the checkpoint's" in line for line in lines)
+    assert Dump(folder / "ref").manifest["weights"] == ":".join(map(str, files))
+    assert "tensors are the checkpoint's" in said
+    return warnings_in(said)
+
+
+def run_both(folder, model, files, *flags):
+    """`probe` must say the same of the files and dump the same. It starts Python for them, which takes seconds."""
+    warnings = run(folder, model, files, *flags)
+    flags = [*QUICK, *(word for file in files for word in ("--weights", file)), *flags]
+    assert warnings_in(probe(model, *flags, "--dump", folder / "ours").stderr) == warnings
     assert_match(folder / "ref", folder / "ours", pooled=1e-4)
-    assert (
-        Dump(folder / "ref").manifest["weights"]
-        == Dump(folder / "ours").manifest["weights"]
-        == ":".join(map(str, files))
-    )
-    return [line.split("--weights: ")[1] for line in lines if "within what their types explain" not in line]
+    assert Dump(folder / "ours").manifest["weights"] == ":".join(map(str, files))
+    return warnings
+
+
+def warnings_in(text):
+    lines = [line for line in text.splitlines() if "--weights" in line]
+    return [line.split("--weights: ")[1] for line in lines if not line.endswith("within what their types explain")]
 
 
 def rounded(kind, only=""):
@@ -63,10 +71,10 @@ def test_it_runs_as_a_checkpoint_of_the_dequantised_weights(tmp_path, family, ki
     files, picture = [write_model(MODELS / family, tmp_path / "model.gguf", kind)], []
     if family in ("idefics3", "qwen3_vl", "minicpmv4_6"):
         files, picture = [*files, write_mmproj(MODELS / family, tmp_path / "mmproj.gguf", kind)], ["--image", PORTRAIT]
-    assert run_both(tmp_path, MODELS / family, files, *picture) == []
+    assert (run_both if family == "qwen3_vl" else run)(tmp_path, MODELS / family, files, *picture) == []
     oracle = edited_checkpoint(family, tmp_path / "oracle", tensors=rounded(kind))
     probe(oracle, *QUICK, *picture, "--dump", tmp_path / "expected")
-    assert_match(tmp_path / "expected", tmp_path / "ours")
+    assert_match(tmp_path / "expected", tmp_path / "ref", pooled=1e-4)
 
 
 UNDONE, REPLACED = "; the run undoes that", "; the run uses the checkpoint's"
@@ -88,7 +96,7 @@ MISTAKES = {
 def test_wrong_tensors_are_reported_and_not_run(tmp_path):
     def edit(tensors):
         tensors.update({name: spoil(tensors[name]) for name, (spoil, _) in MISTAKES.items()})
-        tensors["blk.2.ffn_lower.weight"] = tensors.pop("blk.2.ffn_down.weight")
+        tensors["blk.2.ffn_lower.weight"] = tensors.pop("blk.2.ffn_down.weight")[:, ::-1]  # so not found by content
 
     warnings = run_both(tmp_path, LLAMA, [write_model(LLAMA, tmp_path / "model.gguf", "Q8_0", edit=edit)])
     assert set(warnings) == {f"{name} {problem}" for name, (_, problem) in MISTAKES.items()} | {
@@ -105,7 +113,7 @@ def test_one_wrong_row_shows_under_4_bit_noise(tmp_path):
 
     file = write_model(LLAMA, tmp_path / "model.gguf", "Q4_0", edit=edit)
     expected = "token_embd.weight is further off than Q4_0 explains in 1 of its rows, from row 77" + REPLACED
-    assert run_both(tmp_path, LLAMA, [file]) == [expected]
+    assert run(tmp_path, LLAMA, [file]) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +126,7 @@ def test_one_wrong_row_shows_under_4_bit_noise(tmp_path):
     ],
 )
 def test_a_step_that_the_converter_skipped(tmp_path, family, step, expected):
-    warnings = run_both(tmp_path, MODELS / family, [write_model(MODELS / family, tmp_path / "bad.gguf", skip=[step])])
+    warnings = run(tmp_path, MODELS / family, [write_model(MODELS / family, tmp_path / "bad.gguf", skip=[step])])
     assert any(expected in line for line in warnings) and all(line.endswith(UNDONE) for line in warnings)
     probe(MODELS / family, *QUICK, "--dump", tmp_path / "healthy")
     assert row_errors(Dump(tmp_path / "healthy")["final_norm"], Dump(tmp_path / "ref")["final_norm"]).max() < 1e-3
@@ -130,7 +138,7 @@ def test_a_head_apart_from_its_tied_table_and_a_padded_vocabulary(tmp_path):
         tensors["output.weight"] = tensors["token_embd.weight"] * 1.02
 
     tied = write_model(LLAMA, tmp_path / "tied.gguf", "Q4_0")
-    probe(LLAMA, *QUICK, "--weights", tied, "--taps", "all", "--dump", tmp_path / "tied")
+    reference(LLAMA, *QUICK, "--weights", tied, "--taps", "all", "--dump", tmp_path / "tied")
     assert (
         run_both(tmp_path, LLAMA, [write_model(LLAMA, tmp_path / "own.gguf", "Q4_0", edit=edit)], "--taps", "all") == []
     )
@@ -141,7 +149,7 @@ def test_a_head_apart_from_its_tied_table_and_a_padded_vocabulary(tmp_path):
 
 def test_a_missing_head(tmp_path):
     file = write_model(MODELS / "idefics3", tmp_path / "model.gguf", edit=lambda tensors: tensors.pop("output.weight"))
-    assert run_both(tmp_path, MODELS / "idefics3", [file]) == ["lm_head.weight is missing" + REPLACED]
+    assert run(tmp_path, MODELS / "idefics3", [file]) == ["lm_head.weight is missing" + REPLACED]
 
 
 def test_safetensors_of_dequantised_weights(tmp_path):
@@ -159,7 +167,7 @@ def test_safetensors_of_dequantised_weights(tmp_path):
 
 def test_a_model_past_the_budget(tmp_path):
     model, file = MODELS / "minicpmv4_6", write_model(MODELS / "minicpmv4_6", tmp_path / "model.gguf", "Q4_0")
-    probe(model, *QUICK, "--weights", file, "--dump", tmp_path / "whole")
+    reference(model, *QUICK, "--weights", file, "--floor", "none", "--dump", tmp_path / "whole")
     assert run_both(tmp_path, model, [file], "--weight-budget", 1) == []
     assert 0 < row_errors(Dump(tmp_path / "whole")["final_norm"], Dump(tmp_path / "ref")["final_norm"]).max() < 5e-3
 
@@ -197,7 +205,7 @@ def test_bad_files_leave_the_earlier_dump(tmp_path, program):
         ("whole.gguf", "whole.gguf"): "and so does another file",
         ("whole.gguf", "other.safetensors"): "not both",
     }
-    for names, expected in cases.items():
+    for names, expected in list(cases.items())[: 2 if program is probe else None]:  # it passes on what Python says
         flags = [word for name in names for word in ("--weights", tmp_path / name)]
         assert expected in program(LLAMA, *QUICK, *flags, "--dump", tmp_path / "dump", expect=2).stderr
     assert Dump(tmp_path / "dump").manifest["weights"] is None

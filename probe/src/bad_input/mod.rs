@@ -51,9 +51,6 @@ impl Bench {
             "messages" => run(&self.models[0], &Faults::default(), Some(Chat::read(&self.save("chat.json", bytes))?.0)),
             "config" => edit_config(text()?),
             "template" => run_with_file(FAMILY, "chat_template.jinja", bytes),
-            "weights" => {
-                load(&[&fixture("models").join(FAMILY), "--weights".as_ref(), &self.save("engine", bytes)]).map(drop)
-            }
             _ => panic!("no parser is called {parser}"),
         }
     }

@@ -53,7 +53,7 @@ fn json_edits(seed: &Value) -> impl Strategy<Value = (String, Value)> + use<> {
 #[test]
 fn damaged_files_and_flags() {
     let bench = Bench::default();
-    for (parser, cases) in [("picture", 100), ("gif", 200), ("weights", 40), ("template", 40), ("flags", 100)] {
+    for (parser, cases) in [("picture", 100), ("gif", 200), ("template", 40), ("flags", 100)] {
         for seed in seeds(&bench, parser) {
             check(cases, damaged_bytes(seed), |bytes| _ = bench.feed(parser, &bytes));
         }

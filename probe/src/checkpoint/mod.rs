@@ -57,6 +57,11 @@ impl Checkpoint {
         hub::commit_of(self.folder.as_deref()?)
     }
 
+    /// `None` for the built-in model.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_deref()
+    }
+
     /// The file's name as an error should give it.
     pub fn describe(&self, file: &str) -> String {
         self.folder.as_deref().unwrap_or(Path::new(BUILT_IN)).join(file).display().to_string()
@@ -109,8 +114,11 @@ impl Checkpoint {
 pub fn map(path: &Path) -> Result<&'static [u8]> {
     let unreadable = || format!("cannot read {}", path.display());
     ensure!(path.metadata().with_context(unreadable)?.is_file(), "{} is not a regular file", path.display());
-    let file = File::open(path).with_context(unreadable)?;
+    File::open(path).and_then(|file| map_file(&file)).with_context(unreadable)
+}
+
+pub fn map_file(file: &File) -> std::io::Result<&'static [u8]> {
     // SAFETY: the mapping is read-only. Like every mapped reader, we rely on nobody truncating the file meanwhile.
-    let mapping = unsafe { Mmap::map(&file) }.with_context(unreadable)?;
+    let mapping = unsafe { Mmap::map(file) }?;
     Ok(Box::leak(Box::new(mapping)))
 }

@@ -108,8 +108,8 @@ pub struct ModelArgs {
     #[arg(long, value_name = "MODE", value_parser = ["16x", "4x"])]
     pub downsample: Option<String>,
 
-    /// Check an engine's GGUF, or safetensors of its dequantised weights, and run with them; can be repeated
-    #[arg(long, value_name = "FILE")]
+    /// Check an engine's weights and run with them: GGUF, ONNX, or a quantised checkpoint's folder; can be repeated
+    #[arg(long, value_name = "PATH")]
     pub weights: Vec<PathBuf>,
 
     /// Megabytes of weights to keep widened to f32; the rest are widened each time they are used
@@ -129,7 +129,12 @@ impl ModelArgs {
             downsample: self.downsample.as_deref().or(default_downsample).map(str::to_owned),
             weights: self.weights_like(like),
         };
-        Model::load(&self.checkpoint(like)?, &options)
+        let model = Model::load(&self.checkpoint(like)?, &options)?;
+        // Weights that come from a manifest were reported when that dump was made.
+        if let Some(weights) = model.engine_weights.as_ref().filter(|_| !self.weights.is_empty()) {
+            weights.report();
+        }
+        Ok(model)
     }
 
     pub fn checkpoint(&self, like: Option<&Manifest>) -> Result<Checkpoint> {

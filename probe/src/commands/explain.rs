@@ -56,6 +56,7 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
         revision: revision.filter(|_| Checkpoint::is_on_the_hub(&checkpoint.name)),
         model: checkpoint.name,
         weights: cli.model.weights_like(manifest),
+        reports_weights: !is_ours && !cli.model.weights.is_empty(),
         device: crate::device::name(cli.model.device),
         weight_budget: cli.model.weight_budget,
         trust_remote_code: cli.trust_remote_code,

@@ -135,7 +135,7 @@ impl<'a> Job<'a> {
         let forward = Forward {
             model,
             hooks: faults,
-            rounding: Rounding::to(args.dtype),
+            rounding: model.as_its_engine(Rounding::to(args.dtype)),
             chunk: args.chunk,
             ending: ending(cli),
         };

@@ -25,6 +25,7 @@ pub use vision::{Turns, VideoInput, Vision};
 
 use crate::checkpoint::{Checkpoint, Config};
 use crate::inputs::{Template, Tokenizer, VideoProcessor};
+use crate::rounding::Rounding;
 use crate::weights::{EngineWeights, Store};
 
 type LoadVision = fn(&Source) -> Result<Vision>;
@@ -98,7 +99,7 @@ impl Model {
             "--downsample is for MiniCPM-V 4.6 and 4.7, and this model is {architecture}"
         );
         let mut store = Store::open(checkpoint, options.device, options.weight_budget)?;
-        let adopt = || store.adopt(&options.weights, &config, is_outside_the_forward);
+        let adopt = || store.adopt(checkpoint, &options.weights);
         let engine_weights = (!options.weights.is_empty()).then(adopt).transpose()?;
         let text = TextModel::load(&config, &store)?;
         let tokenizer = Tokenizer::load(checkpoint)?;
@@ -124,6 +125,11 @@ impl Model {
             vision,
             engine_weights,
         })
+    }
+
+    /// `rounding` as the engine whose weights the model has would do it.
+    pub fn as_its_engine(&self, rounding: Rounding) -> Rounding {
+        if self.engine_weights.as_ref().is_some_and(|weights| weights.is_half) { rounding.in_half() } else { rounding }
     }
 
     /// The rows of `ids` that the tower's rows replace.

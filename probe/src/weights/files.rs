@@ -6,26 +6,17 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, SafeTensors};
 use tch::{Device, Kind, Tensor};
 
+use super::weight::Origin;
 use crate::checkpoint::{Checkpoint, INDEX_FILE, SINGLE_FILE};
 
 pub struct Stored {
     pub dtype: Dtype,
     pub shape: Vec<i64>,
     bytes: &'static [u8],
-    /// What `--weights` puts in its place.
-    pub engines: Option<Tensor>,
+    pub origin: Origin,
 }
 
 impl Stored {
-    /// `bytes` must be as long as the type and the shape say.
-    pub fn new(dtype: Dtype, shape: Vec<i64>, bytes: &'static [u8]) -> Self {
-        Self { dtype, shape, bytes, engines: None }
-    }
-
-    pub fn without_engines(&self) -> Self {
-        Self::new(self.dtype, self.shape.clone(), self.bytes)
-    }
-
     /// The tensor in its stored type, without a copy where possible. `None` if that is not a plain float type.
     pub fn view(&self) -> Option<Tensor> {
         let kind = match self.dtype {
@@ -62,7 +53,7 @@ pub fn parse(bytes: &'static [u8]) -> Result<Vec<(String, Stored)>> {
     let file = SafeTensors::deserialize(bytes)?;
     let stored = file.tensors().into_iter().map(|(name, view)| {
         let shape = view.shape().iter().map(|&size| size as i64).collect();
-        (name, Stored::new(view.dtype(), shape, view.data()))
+        (name, Stored { dtype: view.dtype(), shape, bytes: view.data(), origin: Origin::Checkpoint })
     });
     Ok(stored.collect())
 }

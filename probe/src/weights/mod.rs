@@ -14,11 +14,11 @@ use anyhow::{Result, bail, ensure};
 use layerbisect_dump::words::some_of;
 use tch::Device;
 
-use crate::checkpoint::{Checkpoint, Config};
+use crate::checkpoint::Checkpoint;
 pub use engine::EngineWeights;
 use files::Stored;
+use weight::Budget;
 pub use weight::Weight;
-use weight::{Budget, Origin};
 
 pub struct Store {
     origin: String,
@@ -46,14 +46,8 @@ impl Store {
     }
 
     /// Checks an engine's weight files against the tensors, and hands out the engine's values from then on.
-    pub fn adopt(
-        &mut self,
-        paths: &[PathBuf],
-        config: &Config,
-        is_ignored: impl Fn(&str) -> bool,
-    ) -> Result<EngineWeights> {
-        let names = self.tensors.keys().filter(|name| !is_ignored(name)).cloned().collect();
-        engine::adopt(&mut self.tensors, names, paths, config, self.budget.bytes_left())
+    pub fn adopt(&mut self, checkpoint: &Checkpoint, paths: &[PathBuf]) -> Result<EngineWeights> {
+        engine::adopt(&mut self.tensors, checkpoint, paths, self.budget.bytes_left())
     }
 
     pub fn root(&self) -> Scope<'_> {
@@ -104,10 +98,6 @@ impl Scope<'_> {
             bail!("{origin}: tensor {name} is stored as {:?}; use an unquantised checkpoint", stored.dtype);
         };
         self.store.used.borrow_mut().insert(name);
-        let budget = self.store.budget.clone();
-        Ok(match &stored.engines {
-            Some(values) => Weight::new(values.shallow_clone(), Origin::Engine(None), budget),
-            None => Weight::new(tensor, Origin::Checkpoint, budget),
-        })
+        Ok(Weight::new(tensor, stored.origin, self.store.budget.clone()))
     }
 }

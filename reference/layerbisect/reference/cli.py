@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .session import Session
 
 _WORKER = "--replay-worker"  # how `probe --explain` starts us; it is no part of the interface
+_HAND_OVER = "--hand-over-weights"  # nor is this, for `probe --weights`
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _command(arguments: Sequence[str]) -> int:
     try:
         try:
+            if list(arguments[:1]) == [_HAND_OVER]:
+                return _hand_over(*arguments[1:])
             options = parse(arguments)
             _run(options, read_cases(arguments, options, options.suite) if options.suite else {})
         finally:
@@ -87,6 +90,15 @@ def _serve_probe() -> int:
         from .replay.worker import serve
     serve(channel)
     return 2
+
+
+def _hand_over(budget: str, model: str, *weights: str) -> int:
+    with os.fdopen(os.dup(1), "wb") as file:
+        os.dup2(2, 1)  # a library may print
+        with _collector_paused():
+            from .weights.handover import hand_over
+        hand_over(model or None, weights, int(budget), file)
+    return 0
 
 
 def _open_session(checkpoint: "Checkpoint", options: Options) -> "Session":

@@ -136,7 +136,7 @@ def _device(language: Any) -> torch.device:
 
 
 def _load(family: Family, device_map: str | None, budget_mb: int | None) -> Any:
-    stored = _stored_tensors(family.checkpoint.folder)
+    stored = stored_tensors(family.checkpoint.folder)
     if "quantization_config" not in family.checkpoint.config:  # packed weights have other shapes
         family.check_shapes({name: shape for name, (_, _, shape) in stored.items()})
     counts: Counter[str] = Counter()
@@ -160,7 +160,7 @@ def _load(family: Family, device_map: str | None, budget_mb: int | None) -> Any:
     return module
 
 
-def _stored_tensors(folder: Path) -> dict[str, tuple[Path, str, list[int]]]:
+def stored_tensors(folder: Path) -> dict[str, tuple[Path, str, list[int]]]:
     """The file, type and shape of each tensor."""
     tensors = {}
     for file in sorted(folder.glob("*.safetensors")):

@@ -50,6 +50,7 @@ class Options:
     decode: int = 0
     floor: tuple[str, ...] = _DEFAULT_FLOORS
     weights: list[Path] = field(default_factory=list)
+    reports_weights: bool = True  # no flag: the worker is silent about weights that were reported before
     fault: list[str] = field(default_factory=list)
     device: str = "cpu"
     tower_mask: str = "auto"
@@ -149,14 +150,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--revision", metavar="REV", help="the branch, tag or commit of a Hugging Face id (default: main)")
     add("--device", type=_device, help="cpu (default), cuda[:N], xpu[:N], mps, or auto to spread over all GPUs")
     add("--tower-mask", choices=["auto", "always", "never"], help="mask the padding in MiniCPM-V 2.5 to 4.5's tower")
-    add("--weights", metavar="FILE", type=Path, action="append", help="check and use an engine's GGUF; repeatable")
+    add("--weights", metavar="PATH", type=Path, action="append", help="check and use an engine's weights; repeatable")
     add("--fault", metavar="TEXT", action="append", help="make the mistake that a cause names; repeatable")
     add("--weight-budget", metavar="MB", type=_positive, help="widen a model larger than this a layer at a time")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the checkpoint")
 
     shtab.add_argument_to(parser, "--completions", help="print a completion script for a shell")
     for action in parser._actions:
-        if action.metavar in ("MODEL", "FILE", "DIR", "DUMP"):
+        if action.metavar in ("MODEL", "FILE", "PATH", "DIR", "DUMP"):
             vars(action)["complete"] = shtab.FILE
     return parser
 

@@ -47,7 +47,9 @@ class Session:
         if self.options.weights:
             from .weights import adopt_weights
 
-            adopt_weights(model, self.options.weights)
+            findings = adopt_weights(model, self.options.weights)
+            if self.options.reports_weights:
+                findings.report()
         return model
 
     def prepare(self, request: Request) -> Prompt:

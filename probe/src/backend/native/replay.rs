@@ -88,7 +88,8 @@ impl<'a> Replayer<'a> {
     }
 
     fn run_tower(&self, step: &Span, faults: &Faults, draw: Option<Draw>) -> Option<Tensor> {
-        let (model, framing, rounding) = (faults.model(self.inputs.model), self.framing(faults), rounding(draw));
+        let (model, framing, rounding) =
+            (faults.model(self.inputs.model), self.framing(faults), rounding(self.inputs.model, draw));
         let (tower, grids) = (&model.vision.as_ref().filter(|_| framing.has_pictures)?.tower, framing.prompt.grids());
         let blocks = step.tower_blocks(tower);
         let mut x = match step.from {
@@ -160,7 +161,8 @@ impl<'a> Replayer<'a> {
         model.text.fit_length(&positions[..prompt_rows]);
         let (pooled, deepstack) = self.image_inputs(step, faults, draw)?;
 
-        let (sequence, rounding) = (Sequence::new(&model, faults, &framing.prompt, positions), rounding(draw));
+        let (sequence, rounding) =
+            (Sequence::new(&model, faults, &framing.prompt, positions), rounding(self.inputs.model, draw));
         let ids = port.context(step.to.decode);
         let hidden = match step.from {
             Some(_) => self.input(step, faults).filter(|x| x.size() == [ids.len() as i64, model.text.width])?,
@@ -187,10 +189,10 @@ fn shapes_pictures(injection: &Injection) -> bool {
     injection.fault.shapes_pictures()
 }
 
-fn rounding(draw: Option<Draw>) -> Rounding {
+fn rounding(model: &Model, draw: Option<Draw>) -> Rounding {
     draw.map_or(Rounding::EXACT, |Draw { precision, index }| {
         tch::manual_seed(index as i64);
-        Rounding::noise(precision, index)
+        model.as_its_engine(Rounding::noise(precision, index))
     })
 }
 

@@ -3,20 +3,18 @@
 //! Neither has a name, and the worker ends when the socket closes. So however `probe` ends, nothing is left behind.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::process::{Child, Command};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use layerbisect_explain::Matrix;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const PROGRAM: &str = "reference";
-const INSTALL: &str = "install layerbisect's Python package with pip, or in a checkout run `./dev build`";
+use crate::python::{self, INSTALL, PROGRAM};
 
 pub struct Process {
     child: Child,
@@ -28,15 +26,10 @@ impl Process {
     pub fn start() -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let file = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
-        let program = program();
-        let mut command = Command::new(&program);
+        let mut command = Command::new(python::program());
         command.arg("--replay-worker").stdin(OwnedFd::from(theirs)).stdout(file.try_clone()?);
-        let child = command.spawn().map_err(|error| match error.kind() {
-            ErrorKind::NotFound => anyhow!(
-                "this model is replayed by transformers, but the `{PROGRAM}` program or its Python is missing; {INSTALL}"
-            ),
-            _ => anyhow!("cannot start {}: {error}; {INSTALL}", program.display()),
-        })?;
+        let child =
+            command.spawn().map_err(|error| python::not_started(&error, "this model is replayed by transformers"))?;
         Ok(Self { child, socket: BufReader::new(ours), file })
     }
 
@@ -82,12 +75,4 @@ impl Drop for Process {
         _ = self.child.kill();
         _ = self.child.wait();
     }
-}
-
-/// Beside `probe`, in the `.venv` of the checkout that built it, or on the `PATH`. Never where a dump says.
-fn program() -> PathBuf {
-    let own = std::env::current_exe().unwrap_or_default();
-    let checkout = own.ancestors().nth(3).filter(|root| own.starts_with(root.join("target")));
-    let places = [Some(own.with_file_name(PROGRAM)), checkout.map(|root| root.join(".venv/bin").join(PROGRAM))];
-    places.into_iter().flatten().find(|path| path.is_absolute() && path.is_file()).unwrap_or(PROGRAM.into())
 }

@@ -17,6 +17,8 @@ pub struct Loading {
     /// The commit, if `model` is a hub id.
     pub revision: Option<String>,
     pub weights: Vec<PathBuf>,
+    /// Whether nobody has said yet what is wrong in them.
+    pub reports_weights: bool,
     pub device: String,
     /// In megabytes.
     pub weight_budget: u32,

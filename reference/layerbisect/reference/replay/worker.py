@@ -55,6 +55,7 @@ class Worker:
         budget = max(1, int(opening["weight_budget"] * _SHARE_FOR_LAYERS))
         options = Options(
             weights=list(map(Path, opening["weights"])),
+            reports_weights=opening["reports_weights"],
             device=opening["device"],
             weight_budget=budget,
             trust_remote_code=opening["trust_remote_code"],

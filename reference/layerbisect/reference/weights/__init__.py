@@ -3,67 +3,100 @@
 A wrong tensor is reported and never run as it is: a reference that shared the engine's mistake would hide it.
 """
 
-import sys
 from pathlib import Path
-from typing import Any
 
-import gguf
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..arithmetic import Kernel
-from ..errors import InputError, notice, write
-from ..grids import Grid
+from ..errors import InputError, blame
+from ..matrices import matrices
 from ..model import Model
-from .check import Outcome, Target, check
-from .conversion import changes_of, rotated_head_size
+from .entry import Entry, Outcome, Slot
 from .findings import Findings
-from .pack import Entry, Pack
+from .formats import open_files
+from .placement import Placement
+from .rescaling import Rescaling
 
 
-def adopt_weights(model: Model, paths: list[Path]) -> None:
+def adopt_weights(model: Model, paths: list[Path]) -> Findings:
     if model.is_offloaded:
         raise InputError("--weights can't be used while part of the model is offloaded; try --device cpu")
-    tower = getattr(model.family.config, "vision_config", None)
-    pack = Pack(paths, list(getattr(tower, "deepstack_visual_indexes", None) or []))
-    weights, findings, input_blocks = _weights(model, pack), Findings(), {}
-    for name, weight in tqdm(weights.items(), desc="weights", unit="tensor", leave=False, disable=None):
-        entry, outcome = _examine(pack, name, weight, model.family.text_config)
-        if outcome.problem:
-            remedy = "the run uses the checkpoint's" if outcome.values is None else "the run undoes that"
-            findings.add(entry.name if entry else name, f"{outcome.problem}; {remedy}")
-        if entry and outcome.values is not None:
-            weight.data = _kept(outcome.values, weight)
-            input_blocks[weight] = _input_block(entry)
-    _report(findings, len(weights), sorted(pack.entries[key].name for key in pack.unread))
-    if not input_blocks:
+    files = open_files(paths)
+    placement, rescaling = Placement(files, model.family.text_config), Rescaling(model)
+    tied = _untie_head(model)
+    slots, findings = _slots(model), Findings()
+    found: dict[Slot, Entry] = {}
+
+    def adopt(slot: Slot, outcome: Outcome) -> None:
+        found[slot] = outcome.entry
+        findings.add(outcome)
+        if outcome.fits and outcome.values is not None:
+            slot.weight.data = _kept(outcome.values, slot.weight)
+            findings.adopted.add(slot.weight)
+        if not outcome.lacks_rows:
+            model.engines[slot.weight] = outcome.entry.kernel
+
+    with (
+        blame(f"{paths[0]}: can't be compared with the checkpoint"),
+        tqdm(desc="weights", total=len(slots), unit="tensor", leave=False, disable=None) as bar,
+    ):
+        for outcomes in placement.place(slots):
+            rescaling.mend(outcomes)
+            for slot, outcome in outcomes.items():
+                adopt(slot, outcome)
+            bar.update(len(outcomes))
+        head = next(slot for slot in slots if slot.weight is model.head.weight)
+        table = next((slot for slot in slots if slot.weight is tied), None)
+        if table and not (head in found and table in found):  # the engine has tied them too
+            spare, used = (table, head) if head in found else (head, table)
+            _retie(model, spare.weight, used.weight)
+            slots.remove(spare)
+        elif head not in found:
+            # Without a head, llama.cpp uses the embedding table, which is right if the checkpoint's two are equal.
+            tables = (entry for entry in found.values() if entry.name == "token_embd.weight")
+            for outcome in filter(lambda each: not each.problem, [placement.checked(head, each) for each in tables]):
+                adopt(head, outcome)
+    if not findings.adopted:
         raise InputError(f"{paths[0]}: holds none of the weights of {model.family.checkpoint.name}")
-    is_text_given = any(weight.ndim > 1 and weight in input_blocks for weight in model.text_weights())
-    model.engines = dict.fromkeys(model.quantisable() if is_text_given else input_blocks)
-    model.engines |= {weight: Kernel(Grid(127, block=size)) for weight, size in input_blocks.items() if size > 32}
+
+    sides = {slot.is_text for slot in found}
+    if sides == {True}:  # a tower in a file of its own is rarely quantised, and would drown what the text model shows
+        model.engines |= dict.fromkeys(model.quantisable().keys() - model.text_weights(), Kernel(None))
+    absent = [slot for slot in slots if slot not in found and isinstance(slot.weight, nn.Parameter)]
+    findings.lacking += [slot.name for slot in absent if slot.is_text in sides]
+    findings.unused, findings.rescaled_layers = [entry.name for entry in placement.unused], rescaling.layers
+    return findings
 
 
-def _weights(model: Model, pack: Pack) -> dict[str, Tensor]:
-    """Those that the files should hold. An engine may quantise a tied head apart from the embedding table."""
-    head = next(f"{name}.weight" for name, module in model.module.named_modules() if module is model.head)
-    if head not in dict(model.module.named_parameters()) and pack.take(head, tuple(model.head.weight.shape)):
-        model.head.weight = nn.Parameter(model.head.weight.data, requires_grad=False)
-    return {name: weight for name, weight in model.module.named_parameters() if pack.covers(name)}
+def _slots(model: Model) -> list[Slot]:
+    axes = matrices(model.module, model.width) | model.quantisable()
+    text = {*model.text_weights(), *model.decoder.buffers()}
+    names: dict[Tensor, str] = {}
+    for name, weight in model.module.state_dict(keep_vars=True).items():
+        if weight.is_floating_point() and weight.numel():
+            names.setdefault(weight, name)
+    tables = {part.weight for part in model.decoder.modules() if isinstance(part, nn.Embedding)} | {model.head.weight}
+    return [
+        Slot(name, weight, axes.get(weight, -1 if weight.ndim == 2 else None), weight in text, weight in tables)
+        for weight, name in names.items()
+    ]
 
 
-def _examine(pack: Pack, name: str, weight: Tensor, config: Any) -> tuple[Entry | None, Outcome]:
-    def checked(entry: Entry) -> Outcome:
-        changes, head_size = changes_of(name, pack.architecture, config), rotated_head_size(name, config)
-        return check(entry.read(), Target(weight.data.cpu(), entry.kind), changes, head_size)
+def _untie_head(model: Model) -> Tensor | None:
+    """An engine may quantise a tied head apart from the embedding table. Gives the table, if they were tied."""
+    weight: Tensor = model.head.weight
+    if not any(isinstance(part, nn.Embedding) and part.weight is weight for part in model.module.modules()):
+        return None
+    model.head.weight = nn.Parameter(weight.data, requires_grad=False)
+    return weight
 
-    if entry := pack.take(name, tuple(weight.shape)):
-        return entry, checked(entry)
-    # Without a head, llama.cpp uses the embedding table, which is right if the checkpoint's two are equal.
-    table = pack.entries.get("token_embd.weight") if name.endswith("lm_head.weight") else None
-    if table and not (outcome := checked(table)).problem:
-        return table, outcome
-    return None, Outcome(None, "is missing")
+
+def _retie(model: Model, spare: Tensor, used: Tensor) -> None:
+    for part in model.module.modules():
+        if getattr(part, "weight", None) is spare:
+            part.weight = used
 
 
 def _kept(values: Tensor, weight: Tensor) -> Tensor:
@@ -71,19 +104,3 @@ def _kept(values: Tensor, weight: Tensor) -> Tensor:
     if weight.dtype == torch.float32 or values.ndim == 1:
         return values.to(weight.device)
     return weight.data if torch.equal(values, weight.data.cpu().float()) else values.to(weight.device, torch.float16)
-
-
-def _input_block(entry: Entry) -> int:
-    """How many of a row's activations share one 8-bit scale in the kernel for this type."""
-    return max(32, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[entry.kind or "F32"]][0])
-
-
-def _report(findings: Findings, count: int, unread: list[str]) -> None:
-    for line in findings.lines():
-        write(sys.stderr, f"warning: --weights: {line}\n")
-    notice(
-        f"--weights: {count - len(findings)} of {count} tensors are the checkpoint's, within what their types explain"
-    )
-    if unread:
-        more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""
-        notice(f"--weights: neither checked nor used: {', '.join(unread[:3])}{more}")

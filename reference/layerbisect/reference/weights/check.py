@@ -1,42 +1,41 @@
 """Checks one of the engine's tensors against the checkpoint's, and says how it differs."""
 
 import math
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .conversion import Change, to_halves
+from .entry import Entry, Outcome, Slot, Type
 
 # Quantisers that weigh values by importance, and scales that are quantised too, miss plain rounding's error by this.
 _ROOM = 2.0
+_ROOM_IF_CALIBRATED = 3.0
 _ROOM_FOR_ONE_ROW = 2.5
 # Unrelated weights are off by 1.4 and zeros by 1, so no type may explain that much.
 _MOST = 0.8
 _ROWS_AT_ONCE = 4096
 _SAMPLE = 8
-
-
-@dataclass(frozen=True)
-class Outcome:
-    values: Tensor | None  # the engine's in the checkpoint's layout, if they can be brought into it
-    problem: str | None = None
+_TRANSPOSED = "is transposed"
 
 
 class Target:
-    """A checkpoint's tensor, and how far a type may move each of its rows."""
+    """A checkpoint's tensor, and how far a type may move each of its rows. `found` are the engine's values."""
 
-    def __init__(self, values: Tensor, kind: str | None) -> None:
-        self.shape, self.kind = values.shape, kind or ("4-bit rounding" if values.ndim > 1 else "8-bit rounding")
-        self.rows = _as_rows(values)
-        self.allowed = torch.cat([_allowed(rows.float(), kind, values.ndim) for rows in self.rows.split(_ROWS_AT_ONCE)])
+    def __init__(self, slot: Slot, kind: Type | None, found: Tensor) -> None:
+        self.rows, self._as_rows = slot.as_rows(slot.values), slot.as_rows
+        kind = kind or _apparent_type(found)
+        self.kind, largest = kind.name, self.rows.abs().max().float()
+        # A norm's weight may have been rounded with 1 added.
+        least = (kind.relative or 0) * ("norm" in slot.name and slot.axis is None) + 1e-6
+        parts = [_allowed(rows.float(), kind, largest) + least for rows in self.rows.split(_ROWS_AT_ONCE)]
+        self.allowed = torch.cat(parts)
         self.total = _rms(self.allowed)
         self.row_limits = _ROOM_FOR_ONE_ROW * self.allowed.clamp(min=self.total)
 
     def errors(self, values: Tensor) -> Tensor:
-        pairs = zip(_as_rows(values).split(_ROWS_AT_ONCE), self.rows.split(_ROWS_AT_ONCE), strict=True)
+        pairs = zip(self._as_rows(values).split(_ROWS_AT_ONCE), self.rows.split(_ROWS_AT_ONCE), strict=True)
         return torch.cat([_rms(ours - theirs) for ours, theirs in pairs])
 
     def fits(self, values: Tensor) -> bool:
@@ -47,7 +46,7 @@ class Target:
         """What is wrong with values that no known change makes fit."""
         if not values.isfinite().all():
             return "holds NaN or Inf"
-        rows, errors = _as_rows(values), self.errors(values)
+        rows, errors = self._as_rows(values), self.errors(values)
         if values.ndim == 1 and _rms(rows.sort().values - self.rows.sort().values) <= self.total:
             return "is permuted: its values are in another order"
         for axis, ours, theirs in (("rows", rows, self.rows), ("columns", rows.T, self.rows.T)):
@@ -70,20 +69,31 @@ class Target:
         return bool((is_near & is_clear).all()) and len(nearest.indices.unique()) == len(worst) > 1
 
 
-def check(stored: Tensor, target: Target, changes: list[Change], head_size: int | None) -> Outcome:
-    wanted, found = _axes(target.shape), _axes(stored.shape)
-    if len(wanted) == len(found) == 2 and found[1] == wanted[1] and found[0] > wanted[0] > found[0] * 0.9:
-        stored, found = stored[: wanted[0]], wanted  # a padded vocabulary
-    if found != wanted and (len(wanted) != 2 or found != wanted[::-1]):
-        return Outcome(None, f"has shape {list(stored.shape)}, where the checkpoint has {list(target.shape)}")
-    if found != wanted:
-        values = _undone(stored.reshape(found).T.reshape(target.shape), changes)
-        return Outcome(values if target.fits(values) else None, "is transposed")
-    stored = stored.reshape(target.shape)
+def check(entry: Entry, slot: Slot, changes: list[Change], head_size: int | None) -> Outcome:
+    shape = slot.weight.shape
+    wanted, found = _axes(shape), _axes(entry.shape)
+    is_padded = (
+        slot.is_by_token and len(found) == 2 and found[1:] == wanted[1:] and wanted[0] / 2 < found[0] < wanted[0] * 2
+    )
+    is_turned = found != wanted and len(wanted) > 1 and found == [*wanted[:-2], wanted[-1], wanted[-2]]
+    if found != wanted and not is_padded and not is_turned:
+        problem = f"has shape {list(entry.shape)}, where the checkpoint has {list(shape)}"
+        return Outcome(entry, None, problem, fits=False)
+    stored = entry.read().reshape(found)
+    if is_padded and found != wanted:
+        stored = torch.cat([stored[: wanted[0]], slot.values[found[0] :].float()])
+    stored = (stored.mT if is_turned else stored).reshape(shape)
+    target = Target(slot, entry.type, stored.mT if slot.axis == -2 else stored)
     for values, problem in _readings(stored, changes, head_size):
         if target.fits(values):
-            return Outcome(values.contiguous(), problem)
-    return Outcome(None, target.describe(_undone(stored, changes)))
+            problem = _TRANSPOSED if is_turned else problem
+            # Quantised kernels want a row for each output, whichever way the checkpoint has it.
+            is_meant = not entry.is_layout_known or (problem == _TRANSPOSED and slot.axis == -2 and entry.is_quantised)
+            return Outcome(entry, values.contiguous(), None if is_meant else problem)
+    values = _undone(stored, changes).contiguous()
+    return Outcome(
+        entry, values, _TRANSPOSED if is_turned and entry.is_layout_known else target.describe(values), False
+    )
 
 
 def _readings(stored: Tensor, changes: list[Change], head_size: int | None) -> Iterator[tuple[Tensor, str | None]]:
@@ -97,7 +107,7 @@ def _readings(stored: Tensor, changes: list[Change], head_size: int | None) -> I
     yield values - 1, "is shifted by 1: every value is 1 too high"
     yield values + 1, "is shifted by 1: every value is 1 too low"
     if stored.ndim == 2:
-        yield _undone(stored.reshape(stored.shape[::-1]).T, changes), "is transposed"
+        yield _undone(stored.reshape(stored.shape[::-1]).T, changes), _TRANSPOSED
 
 
 def _undone(values: Tensor, changes: list[Change]) -> Tensor:
@@ -106,21 +116,26 @@ def _undone(values: Tensor, changes: list[Change]) -> Tensor:
     return values
 
 
-def _allowed(rows: Tensor, kind: str | None, axes: int) -> Tensor:
+def _allowed(rows: Tensor, kind: Type, largest: Tensor) -> Tensor:
     """Each row's root-mean-square error, from the step of a grid that just spans each block."""
-    if kind in ("F64", "F32", "F16", "BF16"):  # any of them may have passed through f16
-        return _rms(rows) * (2**-8 if kind == "BF16" else 2**-11) + 1e-6
-    bits = int(re.findall("[0-9]", f"{kind}8")[0]) if kind else (4 if axes > 1 else 8)
-    block = 32 if kind and rows.shape[1] % 32 == 0 else rows.shape[1]
-    steps = rows.abs().unflatten(1, (-1, block)).amax(-1) / 2 ** (bits - 1)
-    return torch.minimum(_ROOM * _rms(steps) / math.sqrt(12), _MOST * _rms(rows)) + 1e-6
+    if kind.relative:
+        return _rms(rows) * kind.relative
+    block = kind.block if kind.block and rows.shape[1] % kind.block == 0 else rows.shape[1]
+    spans = largest.expand(len(rows), 1) if kind.block == 0 else rows.abs().unflatten(1, (-1, block)).amax(-1)
+    room = _ROOM_IF_CALIBRATED if kind.is_calibrated else _ROOM
+    return torch.minimum(room * _rms(spans) / 2 ** (kind.bits - 1) / math.sqrt(12), _MOST * _rms(rows))
 
 
-def _as_rows(values: Tensor) -> Tensor:
-    return values.flatten(1) if values.ndim > 1 else values.reshape(1, -1)
+def _apparent_type(values: Tensor) -> Type:
+    """Dequantised values may have one scale a row. They have 4 bits, unless their blocks show fewer levels."""
+    bits = 4 if values.ndim > 1 else 8
+    if values.ndim > 1 and values.shape[-1] >= 32:
+        levels = (values[..., :32].sort().values.diff() != 0).sum(-1).max() + 1
+        bits = min(bits, max(2, math.ceil(math.log2(levels))))
+    return Type(f"{bits}-bit rounding", bits=bits)
 
 
-def _axes(shape: torch.Size) -> list[int]:
+def _axes(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .names import is_text
+from .entry import Slot
 
-_PAIRED_ROPE = ("llama", "minicpm")
-_NORMS_FROM_ZERO = ("gemma", "qwen35")
+_PAIRED_ROPE = ("llama", "minicpm", "granite", "granitemoe")
+_TILED_HEADS = ("qwen35", "qwen35moe")
+_NORMS_FROM_ZERO = ("gemma", "gemma2", "gemma3", *_TILED_HEADS)
+# The architectures of which this file has every step. In any other, a step that can be undone is taken as meant.
+KNOWN_ARCHITECTURES = (*_PAIRED_ROPE, *_NORMS_FROM_ZERO, "qwen2", "qwen3", "qwen3moe", "qwen3vl")
 
 
 @dataclass(frozen=True)
@@ -20,30 +23,31 @@ class Change:
     if_skipped: str
 
 
-def changes_of(name: str, architecture: str, config: Any) -> list[Change]:
+def changes_of(slot: Slot, architecture: str | None, config: Any) -> list[Change]:
     """In the order in which they are undone."""
-    changes = []
-    if architecture in _PAIRED_ROPE and (size := rotated_head_size(name, config)):
+    changes, name = [], slot.name
+    if architecture in _PAIRED_ROPE and (size := rotated_head_size(slot, config)):
         problem = (
             "is permuted: its rows are in the checkpoint's order, but llama.cpp wants each head's halves interleaved"
         )
         changes.append(Change(partial(to_halves, size=size), problem))
-    if architecture.startswith("qwen35") and "linear_attn" in name:
+    if architecture in _TILED_HEADS and "linear_attn" in name:
         if not name.endswith("norm.weight"):
             problem = "is permuted: its value heads are in the checkpoint's order, but llama.cpp wants them tiled"
             changes.append(Change(partial(_group_value_heads, name=name, config=config), problem))
-        if name.endswith("A_log"):
-            changes.append(Change(lambda values: (-values).log(), "holds A_log, but llama.cpp wants -exp(A_log)"))
-    elif architecture.startswith(_NORMS_FROM_ZERO) and is_text(name) and name.endswith("norm.weight"):
+    elif architecture in _NORMS_FROM_ZERO and slot.is_text and name.endswith("norm.weight"):
         changes.append(Change(lambda values: values - 1, "is shifted by 1: it lacks the 1 that llama.cpp wants added"))
+    if architecture is not None and name.endswith("A_log"):
+        changes.append(Change(lambda values: (-values).log(), "holds A_log, but llama.cpp wants -exp(A_log)"))
     return changes
 
 
-def rotated_head_size(name: str, config: Any) -> int | None:
+def rotated_head_size(slot: Slot, config: Any) -> int | None:
     """The size of a head, for the tensors that make the text model's q and k."""
-    if not is_text(name) or not (".q_proj." in name or ".k_proj." in name):
+    if not slot.is_text or not (".q_proj." in slot.name or ".k_proj." in slot.name):
         return None
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+    size = int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+    return size if size % 2 == 0 and len(slot.weight) % size == 0 else None
 
 
 def to_halves(values: Tensor, size: int) -> Tensor:
