@@ -2,11 +2,14 @@
 
 import copy
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+Rounding = Callable[[Tensor], Tensor]
 
 _BLOCK = 32
 _LEVELS = {"q8": 255, "q4": 15}
@@ -24,11 +27,12 @@ def converted(model: Any, precision: str) -> Any:
         if precision == "bf16" or weight not in in_text:
             weight.data = weight.data.bfloat16()
     if precision in _LEVELS:
-        _quantise(text, _LEVELS[precision])
+        quantise(text, lambda rows: affine(rows, _LEVELS[precision]), in_8_bits)
     return model
 
 
-def _quantise(parts: list[Any], levels: int) -> None:
+def quantise(parts: list[Any], weights: Rounding, inputs: Rounding | None) -> None:
+    """Rounds the rows of each matrix in place, and what they multiply in each call."""
     done: set[Tensor] = set()  # a head may be tied to the embedding table
     for path, module in (named for part in parts for named in part.named_modules()):
         matrices = {} if _NEVER_QUANTISED.search(path) else _matrices(module)
@@ -36,9 +40,9 @@ def _quantise(parts: list[Any], levels: int) -> None:
             done.add(weight)
             for matrix in matrices[weight].view(-1, *matrices[weight].shape[-2:]):
                 for rows in matrix.split(1024):
-                    rows.copy_(_affine(rows, levels))
-        if matrices and not isinstance(module, nn.Embedding):
-            module.register_forward_pre_hook(lambda _, inputs: (_in_8_bits(inputs[0]), *inputs[1:]))
+                    rows.copy_(weights(rows.float()))
+        if inputs and matrices and not isinstance(module, nn.Embedding):
+            module.register_forward_pre_hook(lambda _, given: (inputs(given[0].float()).type_as(given[0]), *given[1:]))
 
 
 def _matrices(module: nn.Module) -> dict[Tensor, Tensor]:
@@ -55,15 +59,15 @@ def _matrices(module: nn.Module) -> dict[Tensor, Tensor]:
     return {weight: view for weight, view in views.items() if view.shape[-1] % _BLOCK == 0}
 
 
-def _affine(weights: Tensor, levels: int) -> Tensor:
+def affine(weights: Tensor, levels: int, block: int = _BLOCK) -> Tensor:
     """Even steps from each block's least to its greatest weight, as in Q4_1 and MLX. Our floors use Q8_0 and Q4_0."""
-    blocks = weights.reshape(len(weights), -1, _BLOCK)
+    blocks = weights.unflatten(-1, (-1, block))
     least, greatest = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     step = ((greatest - least) / levels).clamp(min=1e-20)
     return (blocks - least).div_(step).round_().mul_(step).add_(least).flatten(-2)
 
 
-def _in_8_bits(rows: Tensor) -> Tensor:
+def in_8_bits(rows: Tensor) -> Tensor:
     blocks = rows.unflatten(-1, (-1, _BLOCK))
     step = (blocks.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-20)
     return torch.round(blocks / step).mul_(step).flatten(-2)

@@ -40,7 +40,7 @@ class Scored:
 
 def score(folder: Path, cases: Sequence[Case], programs: Path, tools: Sequence[str] = TOOLS) -> list[Scored]:
     def ask_all(case: Case) -> Scored:
-        return Scored(case, {tool: _ask(_command(tool, programs, folder, case)) for tool in tools})
+        return Scored(case, {tool: ask(_command(tool, programs, folder, case)) for tool in tools})
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(tqdm(pool.map(ask_all, cases), total=len(cases), unit="case", disable=None))
@@ -51,7 +51,7 @@ def _command(tool: str, programs: Path, folder: Path, case: Case) -> list[str]:
     return [*program, str(folder / case.reference), str(folder / case.ours), "--precision", case.precision]
 
 
-def _ask(command: list[str]) -> Answer:
+def ask(command: list[str]) -> Answer:
     typed = shlex.join(command)
     one_thread = os.environ | {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
     try:

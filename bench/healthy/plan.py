@@ -1,0 +1,47 @@
+"""The runs: each model on each prompt in each engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+PROMPTS = ("short", "prose", "long", "one-word", "one-sentence")
+# With the precision that each one's user would state.
+ENGINES = {
+    "bf16": "bf16",
+    "f16": "f16",
+    "fp8": "fp8",
+    "int8": "int8",
+    "q8": "q8",
+    "q4": "q4",
+    "bf16-8-bit": "q8",
+    "bf16-4-bit": "q4",
+    "f16-cache": "f16",
+    "8-bit-cache": "q8",
+}
+DECODE_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Run:
+    root: Path
+    model: str
+    prompt: str
+    engine: str
+
+    @property
+    def reference(self) -> Path:
+        return self.root / self.model / self.prompt / "reference"
+
+    @property
+    def ours(self) -> Path:
+        return self.reference.with_name(self.engine)
+
+    @property
+    def served(self) -> Path:
+        """The same run as a server shows it: the ids, and each row's best tokens."""
+        return self.reference.with_name(f"{self.engine}-served")
