@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use layerbisect_dump::{Dump, Manifest, NameMap, Part, Site, Tap, Tensor};
+use layerbisect_dump::{Dump, Manifest, NameMap, Part, Site, Tap, Tensor, TopK};
 use ndarray::Array2;
 
 use crate::align::{Aligned, Shapes, batch, row_layout, vocabulary};
@@ -73,6 +73,11 @@ impl Pair {
     /// `ids`, `argmax`, `layer.N.experts` row after row, or their decode taps.
     pub fn ids(&self, side: Side, tap: impl Into<Tap>) -> Option<Rows<Vec<i64>>> {
         self.side(side).ids(tap.into())
+    }
+
+    /// Each row's best tokens. A port's values may be logits or log-probabilities, so only their differences count.
+    pub fn top_k(&self, side: Side, decode: bool) -> Option<Rows<TopK>> {
+        self.side(side).top_k(decode)
     }
 
     /// `positions` or `decode.positions` as 3 x rows.

@@ -14,6 +14,8 @@ use crate::{Dtype, Excerpt, Manifest, NameMap, Site, Tap, Tensor};
 
 /// No model adds picture rows after more layers than this.
 const MOST_DEEPSTACK_SETS: usize = 256;
+/// A row of the top-k files is no wider than this.
+const MOST_BEST_TOKENS: usize = 128;
 
 /// An open dump.
 #[derive(Debug)]
@@ -121,7 +123,12 @@ impl Dump {
     pub fn ignored(&self) -> Vec<String> {
         let unsplit = self.contents.tensors.get(&Slot::Deepstack);
         let unsplit = unsplit.map(|all| format!("{} (no pooled tap gives the size of a set)", all.origin()));
-        self.contents.ignored.iter().cloned().chain(unsplit).collect()
+        let unpaired = [false, true].into_iter().filter(|&decode| self.top_k(decode).is_none()).flat_map(|decode| {
+            let files = [SideKind::TopIds, SideKind::TopLogits].map(|kind| self.side_file(kind, decode));
+            let problem = format!("topk.ids and topk.logits must both hold rows of 2 to {MOST_BEST_TOKENS}");
+            files.into_iter().flatten().map(move |file| format!("{} ({problem})", file.origin()))
+        });
+        self.contents.ignored.iter().cloned().chain(unsplit).chain(unpaired).collect()
     }
 
     /// What had to be assumed to read it.
@@ -180,10 +187,15 @@ impl Dump {
         rows.map(Some).in_file(tensor.origin())
     }
 
-    /// Each row's best tokens, if the dump kept them.
+    /// Each row's best tokens, if the dump kept at least two. Bare files have as many rows as its `argmax` or its ids.
     pub fn top_k(&self, decode: bool) -> Option<TopK> {
         let (ids, logits) = (self.side_file(SideKind::TopIds, decode)?, self.side_file(SideKind::TopLogits, decode)?);
-        let shape = (ids.len() / side::TOP_K, side::TOP_K);
+        let stated = ids.shape().filter(|shape| shape.len() > 1).and_then(<[_]>::last).copied();
+        let rows = [Site::Argmax, Site::Ids].into_iter().filter_map(|site| self.tensor(site.tap(decode)));
+        let counted = rows.filter_map(|rows| ids.len().checked_div(rows.len()).filter(|_| ids.len() % rows.len() == 0));
+        let mut widths = stated.into_iter().chain(counted).chain([side::TOP_K, ids.len()]);
+        let width = widths.find(|&width| (2..=MOST_BEST_TOKENS).contains(&width) && ids.len().is_multiple_of(width))?;
+        let shape = (ids.len() / width, width);
         Some(TopK {
             ids: Array2::from_shape_vec(shape, ids.to_i64()).ok()?,
             logits: Array2::from_shape_vec(shape, logits.to_f32(0..logits.len())).ok()?,

@@ -235,7 +235,7 @@ def test_a_whole_dump_in_upper_case(ref, ours):
     ours.mkdir()
     for file in ref.iterdir():
         (ours / file.name.upper()).symlink_to(file)
-    assert verdict(ref, ours) == verdict(ours, ref) == verdict(ref, ref)
+    assert verdict(ref, ours) == verdict(ours, ref) == verdict(ref, ref) | {"notices": []}
 
 
 def line(tokens):

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use layerbisect_dump::{Dump, Manifest, Part, Site, Tap, Tensor};
+use layerbisect_dump::{Dump, Manifest, Part, Site, Tap, Tensor, TopK};
 use ndarray::{Array2, s};
 
 use crate::metrics::{Rows, View, is_unrelated};
@@ -70,6 +70,15 @@ impl Aligned {
         let mut values = view.tensor.to_i64();
         values.truncate(view.rows.len() * view.width);
         Some(Rows { values, present: view.rows.clone() })
+    }
+
+    /// Each row's best tokens, without padding. One row alone is the last, as of any tap.
+    pub fn top_k(&self, decode: bool) -> Option<Rows<TopK>> {
+        let TopK { ids, logits } = self.dump.top_k(decode)?;
+        let rows = self.own_rows(Site::Argmax.tap(decode)).unwrap_or(ids.nrows());
+        let present = if ids.nrows() == 1 { rows.checked_sub(1)?..rows } else { 0..rows.min(ids.nrows()) };
+        let kept = s![..present.len(), ..];
+        Some(Rows { values: TopK { ids: ids.slice_move(kept), logits: logits.slice_move(kept) }, present })
     }
 
     /// The experts that a row was sent to in a layer, in rising order.

@@ -2,9 +2,11 @@
 
 mod built_in;
 
+use std::f64::consts::SQRT_2;
+
 use layerbisect_dump::{ArgmaxFloor, Dtype, Floor, Precision, RowFloor, Site, Spread, Tap};
 
-use crate::measure::Measured;
+use crate::measure::{Measure, Measured};
 use crate::{FloorSource, Pair, PrecisionSource, RowKind, TapFloor, spread};
 
 impl TapFloor {
@@ -41,9 +43,15 @@ pub(crate) struct Floors<'a> {
     pub healthy: Option<&'a Measured>,
     pub precision: Precision,
     pub source: PrecisionSource,
+    /// What the floors of float taps are floors of.
+    pub measure: Measure,
 }
 
 impl Floors<'_> {
+    pub fn of(self, measure: Measure) -> Self {
+        Self { measure, ..self }
+    }
+
     pub fn float_tap(&self, tap: Tap) -> TapFloor {
         let precision = self.precision_at(tap);
         let (floor, arithmetic) = match self.of_healthy_dump(tap) {
@@ -62,18 +70,20 @@ impl Floors<'_> {
         let saved =
             self.pair.sides().filter_map(|side| side.views.get(&tap)?.tensor.fp8_rounding()).fold(0.0, f64::max);
         let saved = Spread { median: saved, p90: 1.5 * saved, max: 2.0 * saved };
+        let roundings = match self.measure {
+            Measure::Rows => 1.0,
+            Measure::Added => SQRT_2,
+            // The best logits are about four times the others, and so is their last digit.
+            Measure::BestLogits { .. } => 4.0,
+        };
+        let (least, saved) = (scaled(least, roundings), scaled(saved, roundings));
         floor.map(|own| combine(combine(own, least, f64::max), saved, f64::hypot))
     }
 
     /// The floor of the rows that rounding has sent to other experts, if the reference saw enough of them. A finer
     /// precision flips fewer rows, but each by as much.
     pub fn rerouted(&self, tap: Tap) -> Option<Spread> {
-        let floors = &self.pair.reference.manifest()?.floors;
-        let at =
-            |precision: Precision| match floors.get(&format!("{precision}+rerouted"))?.get(&tap.site.to_string())? {
-                Floor::Rows(floor) => Some(floor.all),
-                Floor::Argmax(_) => None,
-            };
+        let at = |precision: Precision| Some(self.stated(&format!("{precision}+rerouted"), tap.site.into())?.all);
         [self.precision, Precision::Bf16, Precision::Q8, Precision::Q4].into_iter().find_map(at)
     }
 
@@ -115,25 +125,43 @@ impl Floors<'_> {
         match self.measured(tap, self.precision).or_else(|| self.measured(tap, precision)) {
             // Quantised engines often hold their activations in bf16 as well.
             Some(floor) => bf16.filter(|_| precision.is_quantised()).map_or(floor, |bf16| floor.at_least(bf16)),
+            // Logits are as noisy as the head's input, and a few of them vary more from row to row.
+            None if bf16.is_none() && matches!(self.measure, Measure::BestLogits { .. }) => {
+                let input = self.of(Measure::Rows).of_precision(Site::FinalNorm.tap(tap.decode), precision);
+                built_in::floor(self.pair, tap, precision, None).at_least(input.map(|own| scaled(own, 2.0)))
+            }
             None => built_in::floor(self.pair, tap, precision, bf16),
         }
     }
 
+    /// What the reference's manifest gives for one of its runs.
+    fn stated(&self, run: &str, tap: Tap) -> Option<RowFloor> {
+        let name = tap.to_string();
+        let (key, unit) = match self.measure {
+            Measure::Rows => (name, 1.0),
+            Measure::Added => (name.replace("out", "added"), 1.0),
+            Measure::BestLogits { spread } => (name.replace("logits", "topk.logits"), spread),
+        };
+        let &Floor::Rows(RowFloor { all, text, image }) = self.pair.reference.manifest()?.floors.get(run)?.get(&key)?
+        else {
+            return None;
+        };
+        let relative = |spread| scaled(spread, 1.0 / unit);
+        Some(RowFloor { all: relative(all), text: text.map(relative), image: image.map(relative) })
+    }
+
     fn measured(&self, tap: Tap, precision: Precision) -> Option<TapFloor> {
-        let manifest = self.pair.reference.manifest()?;
-        with_prompt_floor(tap, |tap| match manifest.floor(precision, tap)? {
-            Floor::Rows(RowFloor { all, text, image }) => {
-                let (text, image) = text.zip(image).filter(|_| self.pair.layout().has_picture()).unwrap_or((all, all));
-                Some(TapFloor::new(text, image, FloorSource::Measured))
-            }
-            Floor::Argmax(_) => None,
+        with_prompt_floor(tap, |tap| {
+            let RowFloor { all, text, image } = self.stated(precision.name(), tap)?;
+            let (text, image) = text.zip(image).filter(|_| self.pair.layout().has_picture()).unwrap_or((all, all));
+            Some(TapFloor::new(text, image, FloorSource::Measured))
         })
     }
 
     /// None also where the healthy dump is the reference bit for bit: that says nothing about rounding.
     fn of_healthy_dump(&self, tap: Tap) -> Option<TapFloor> {
         with_prompt_floor(tap, |tap| {
-            let errors = &self.healthy?.floats.get(&tap)?.relative;
+            let errors = &self.healthy?.errors(self.measure, tap)?.relative;
             let all = spread(errors.iter().copied());
             let [text, image] = [false, true].map(|is_image| {
                 let rows =

@@ -5,6 +5,7 @@
 //! sampling would, in one row or over all of them.
 
 use std::collections::BTreeMap;
+use std::convert::identity;
 
 use layerbisect_dump::{ArgmaxFloor, Precision, Site, Spread, Tap};
 
@@ -12,7 +13,7 @@ use super::flips::{FEW_ROWS, Flips, Row};
 use super::routes::first_row;
 use super::rows::{F32_ROUNDING, headroom};
 use crate::floors::Floors;
-use crate::measure::{Candidates, Measured, NextTokens, greedy};
+use crate::measure::{Candidates, Measured, NextTokens};
 use crate::words::{count, row_word, share};
 use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread};
 
@@ -25,38 +26,54 @@ const NEAR_TIE_TEMPERATURES: f64 = 3.0;
 const STRETCHES: usize = 10;
 
 /// How much logit a healthy port may give up.
-struct Allowance {
+pub(super) struct Allowance {
     /// With the headroom for other engines.
     temperature: f64,
     headroom: f64,
     floor: Option<ArgmaxFloor>,
-    /// The size of a typical best logit.
-    scale: f64,
+    /// The standard deviation of a row's logits. A relative error moves each by that share of it.
+    spread: f64,
 }
 
 impl Allowance {
-    fn fit(floors: Floors, measured: &Measured, carried: Option<Spread>) -> Self {
+    pub fn fit(floors: Floors, measured: &Measured, carried: Option<Spread>) -> Self {
         let rows = measured.prompt_candidates(&floors.pair.reference);
-        let scale =
-            spread(rows.iter().map(|best| best[0].1.abs().max(best[0].1 - best[best.len() - 1].1) as f32)).median;
+        let spread = measured.logit_spread(&floors.pair.reference);
         let head = floors.float_tap(Site::FinalNorm.into());
         let error = head.text.median.max(head.image.median);
-        let of_error = |error: f64| logit_noise(error, scale);
+        let of_error = |error: f64| error * spread;
         let floor = floors.argmax();
         let temperature = floor.map_or(of_error(error), |floor| {
             // Few flips pin the temperature loosely, so they only bound the estimate from the head's error.
             let flips = (1.0 - floor.agreement) * rows.len() as f64;
             let (fewest, most) = (flips - flips.sqrt(), flips + 2.0 * flips.sqrt() + 3.0);
-            of_error(error).min(temperature_for(rows, most, scale)).max(temperature_for(rows, fewest, scale))
+            of_error(error)
+                .min(temperature_for(rows, spread, flips_of, most))
+                .max(temperature_for(rows, spread, flips_of, fewest))
         });
-        let temperature = temperature.hypot(of_error(carried.map_or(0.0, |carried| 2.0 * carried.median)));
+        let temperature = temperature.hypot(of_error(carried.map_or(0.0, |carried| carried.median)));
         let headroom = headroom(error).min(2.0);
-        Self { temperature: (headroom * temperature).max(F32_ROUNDING * scale / 4.0), headroom, floor, scale }
+        Self { temperature: (headroom * temperature).max(F32_ROUNDING * spread), headroom, floor, spread }
     }
 
-    fn one_row(&self, rows: usize) -> f64 {
+    pub fn one_row(&self, rows: usize) -> f64 {
         let seen = self.floor.map_or(0.0, |floor| 1.5 * self.headroom * floor.max_regret);
         seen.max((ROW_TEMPERATURES + (rows as f64).ln()) * self.temperature)
+    }
+
+    /// How many times the floor's error these choices speak of. Without margins, no error is known to explain them.
+    fn excess(&self, choices: &NextTokens) -> f64 {
+        if choices.candidates.is_empty() {
+            return f64::INFINITY;
+        }
+        let (rows, ArgmaxFloor { max_regret, mean_regret, .. }) = (choices.rows.len(), choices.as_floor());
+        let temperature = temperature_for(&choices.candidates, self.spread, identity, mean_regret * rows as f64);
+        self.headroom * (temperature / self.temperature).max(max_regret / self.one_row(rows))
+    }
+
+    /// The relative error of the logits that is expected to give up more than is allowed.
+    fn blind_below(&self, rows: &[Candidates]) -> f64 {
+        temperature_for(rows, self.spread, identity, self.all_rows(rows)) / self.spread
     }
 
     fn all_rows(&self, rows: &[Candidates]) -> f64 {
@@ -76,11 +93,6 @@ impl Allowance {
     }
 }
 
-/// What a relative error does to a logit. The best logit, `scale`, is about four times the logits' spread.
-fn logit_noise(error: f64, scale: f64) -> f64 {
-    0.25 * error * scale
-}
-
 /// What a mixture's flips have done to the tap's rows, if few have flipped. Where many have, the floor has them too.
 fn rare_flips(
     floors: Floors,
@@ -94,8 +106,7 @@ fn rare_flips(
     let mut errors = vec![f32::NAN; first + choices.rows.last()?.row + 1];
     for choice in &choices.rows {
         let regret = choice.regret.filter(|&regret| regret > NEAR_TIE_TEMPERATURES * allowance.temperature);
-        errors[first + choice.row] =
-            (regret.unwrap_or(f64::NAN) / logit_noise(NEAR_TIE_TEMPERATURES, allowance.scale)) as f32;
+        errors[first + choice.row] = (regret.unwrap_or(f64::NAN) / (NEAR_TIE_TEMPERATURES * allowance.spread)) as f32;
     }
     let rows = flips.given(tap.site, &errors)?.split_off(first);
     (rows.iter().filter(|row| row.is_flipped).count() <= FEW_ROWS.max(rows.len() / 4)).then_some(rows)
@@ -109,15 +120,21 @@ fn sampled(best: &Candidates, temperature: f64) -> impl Iterator<Item = (f64, f6
     regrets.map(move |regret| (weight(regret) / total, regret))
 }
 
-/// The temperature at which sampling flips `flips` rows, by bisection.
-fn temperature_for(rows: &[Candidates], flips: f64, scale: f64) -> f64 {
-    let (mut low, mut high) = (scale * 1e-7, scale);
+/// The temperature at which the `cost` of sampling each row is expected to add up to `total`, by bisection.
+fn temperature_for(rows: &[Candidates], spread: f64, cost: fn(f64) -> f64, total: f64) -> f64 {
+    let (mut low, mut high) = (spread * 4e-7, spread * 4.0);
     for _ in 0..16 {
         let middle = (low * high).sqrt();
-        let kept: f64 = rows.iter().filter_map(|best| sampled(best, middle).next()).map(|(chance, _)| chance).sum();
-        if rows.len() as f64 - kept < flips { low = middle } else { high = middle }
+        let costs =
+            rows.iter().flat_map(|best| sampled(best, middle).skip(1)).map(|(chance, regret)| chance * cost(regret));
+        if costs.sum::<f64>() < total { low = middle } else { high = middle }
     }
     low
+}
+
+/// Counts each flip once, whatever its regret.
+fn flips_of(_regret: f64) -> f64 {
+    1.0
 }
 
 pub(super) fn judge(
@@ -133,7 +150,7 @@ pub(super) fn judge(
     let mut allowance = Allowance::fit(floors, measured, carried);
     let routed = rare_flips(floors, flips, tap, choices, &allowance);
     let handed_on = spread(routed.iter().flatten().map(|row| row.carried as f32)).median;
-    allowance.temperature = allowance.temperature.hypot(logit_noise(handed_on, allowance.scale));
+    allowance.temperature = allowance.temperature.hypot(handed_on * allowance.spread);
     let agreement = agreement(floors, choices, &allowance);
     let steady = routed.map(|rows| choices.without(|row| rows[row].is_flipped));
     let (status, why) = match choices.flips().count() {
@@ -144,6 +161,11 @@ pub(super) fn judge(
     let has_rerouted_flips = steady.is_some_and(|steady| steady.flips().count() < choices.flips().count());
     let status = if has_rerouted_flips { status.max(Status::Noise) } else { status };
     let mut report = TapReport::new(tap, status, errors);
+    if status == Status::Diverged {
+        report.excess = allowance.excess(choices);
+    } else if !choices.candidates.is_empty() {
+        report.blind_below = Some(allowance.blind_below(&choices.candidates));
+    }
     if status > Status::Noise {
         let agree =
             format!("The next token agrees in {} of {}", share(agreement.agreement), count(report.rows, row_word(tap)));
@@ -165,7 +187,7 @@ fn by_margins(tap: Tap, choices: &NextTokens, allowance: &Allowance) -> (Status,
         )
     } else if total > allowed {
         (Status::Diverged, format!(", and the flips give up {total:.3} of logit where rounding explains {allowed:.3}"))
-    } else if max_regret > F32_ROUNDING * allowance.scale {
+    } else if max_regret > F32_ROUNDING * 4.0 * allowance.spread {
         (Status::Noise, String::new())
     } else {
         (Status::Match, String::new())
@@ -249,28 +271,4 @@ fn onset(floors: Floors, agreement: &Agreement) -> Option<(usize, Pattern)> {
         None => Pattern::Uniform,
     };
     Some((first, pattern))
-}
-
-/// `decode.ids`. Other tokens are wrong only if the port chose them against a clear margin.
-pub(super) fn fed_tokens(floors: Floors, measured: &Measured, carried: Option<Spread>) -> Option<TapReport> {
-    let (pair, tap) = (floors.pair, Site::Ids.tap(true));
-    let steps = pair.reference.ids(tap)?.values.len().min(pair.ours.ids(tap)?.values.len());
-    let Some(parting) = measured.parting else {
-        return (measured.comparable_rows(tap) > 0).then(|| TapReport::new(tap, Status::Match, vec![0.0; steps]));
-    };
-    let report =
-        TapReport::new(tap, Status::Noise, (0..=parting.step).map(|step| (step == parting.step).into()).collect());
-    // Where the port dumped the choice itself, that tap is judged, after the layers that led to it.
-    let is_judged_as_argmax = greedy(&pair.ours).is_some_and(|greedy| parting.step < greedy.len());
-    let allowed = Allowance::fit(floors, measured, carried).one_row(pair.reference.rows);
-    Some(match parting.regret.filter(|&regret| regret > allowed && !is_judged_as_argmax) {
-        Some(regret) => {
-            let detail = format!(
-                "The token fed at step {} gives up {regret:.3} of logit where rounding explains {allowed:.3}.",
-                parting.step
-            );
-            TapReport { onset: Some((parting.step, Pattern::DecodeOnly)), ..report.found(Status::Diverged, detail) }
-        }
-        None => report,
-    })
 }

@@ -75,12 +75,17 @@ impl<'a> Flips<'a> {
 
     /// The rows at any site that has these relative `errors`, with NaN for a row that shows none.
     pub fn given(&self, site: Site, errors: &[f32]) -> Option<Vec<Row>> {
+        self.against(self.floors, site, errors)
+    }
+
+    /// As [`given`](Self::given), for errors of the measure that `floors` are of.
+    pub fn against(&self, floors: Floors, site: Site, errors: &[f32]) -> Option<Vec<Row>> {
         let routers_before =
             |site| self.routers.partition_point(|(routes, _)| Site::Layer(routes.layer, Part::Experts) < site);
         let end = Some(routers_before(site)).filter(|&end| end > 0)?;
         let last = self.by_site.range(..site).rfind(|(site, _)| !site.is_branch());
         let (since, earlier) = last.map_or((0, &[][..]), |(&site, rows)| (routers_before(site), rows));
-        let floor = self.floors.float_tap(site.into());
+        let floor = floors.float_tap(site.into());
 
         let (mut rows, mut candidates, mut chances) = (Vec::new(), Vec::new(), Vec::new());
         let mut disturbances = Disturbances::default();
@@ -141,7 +146,7 @@ pub(super) fn chance(margin: f64, noise: f64) -> f64 {
 
 /// A site's errors through the prompt and on into the decode steps, with NaN where it was not compared.
 pub(super) fn errors_through(floors: Floors, measured: &Measured, site: Site) -> Vec<f32> {
-    let of = |decode| measured.floats.get(&site.tap(decode)).map(|errors| &errors.relative[..]).unwrap_or_default();
+    let of = |decode| measured.errors(floors.measure, site.tap(decode)).map_or(&[][..], |errors| &errors.relative);
     let mut errors = of(false).to_vec();
     errors.resize(floors.pair.reference.rows, f32::NAN);
     errors.extend(of(true));

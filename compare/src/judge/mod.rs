@@ -1,25 +1,28 @@
 //! Gives each shared tap a status, on its own evidence.
 
 mod argmax;
+mod carried;
 mod exact;
 mod excerpts;
+mod fed_tokens;
 mod flips;
+mod floats;
 mod pixels;
+mod repeats;
 mod routes;
 mod rows;
 
-use layerbisect_dump::{Part, Site, Spread, Tap};
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
-use crate::floors::{Floors, scaled};
+use layerbisect_dump::{Part, Site, Tap};
+
+use crate::floors::Floors;
 use crate::measure::Measured;
-use crate::{Agreement, Pattern, RowKind, Status, TapReport, spread, words};
+use crate::{Agreement, Pattern, Status, TapReport, words};
+use carried::Carried;
 use flips::Flips;
-pub(crate) use rows::{is_suspect, onset, wrong_row};
-
-/// How much larger than at its source a healthy model may make an error that came in with the pictures.
-const CARRIED_GAIN: f64 = 2.0;
-/// No rounding of pixels makes half of a tap wrong.
-const GROSS: f64 = 0.5;
+pub(crate) use rows::{F32_ROUNDING, is_suspect, onset, wrong_row};
 
 #[derive(Debug)]
 pub(crate) struct Judged {
@@ -30,41 +33,36 @@ pub(crate) struct Judged {
     pub pixel_rounding: Option<f64>,
 }
 
-/// Error that other rounding of the pixels has put into the picture's rows.
-#[derive(Clone, Copy)]
-struct Carried {
-    error: Spread,
-    /// Whether `error` was seen where it enters the text model. The tower's own gain is unknown.
-    is_bounded: bool,
-}
-
 pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
     let pair = floors.pair;
     let mut judged = Judged { taps: Vec::new(), agreement: None, pixel_rounding: None };
-    let (flips, mut carried) = (Flips::new(floors, measured), None::<Carried>);
-    for tap in pair.ours.dump.taps() {
+    let (flips, mut carried) = (Flips::new(floors, measured), Carried::default());
+    // The top-k files stand in for `logits`.
+    let taps: BTreeSet<Tap> =
+        pair.ours.dump.taps().chain([false, true].map(|decode| Site::Logits.tap(decode))).collect();
+    for tap in taps {
         let report = match tap.site {
             _ if measured.non_finite.contains_key(&tap) => {
                 Some(TapReport::new(tap, Status::Diverged, measured.non_finite[&tap].relative.clone()))
             }
-            Site::Ids if tap.decode => argmax::fed_tokens(floors, measured, carried.map(|carried| carried.error)),
+            Site::Ids if tap.decode => fed_tokens::judge(floors, measured, carried.at_head(floors)),
             Site::Ids => exact::ids(pair),
             Site::Positions => exact::positions(pair, tap, measured.comparable_rows(tap)),
             Site::Argmax => measured.choices.get(&tap).map(|choices| {
                 let (report, agreement) =
-                    argmax::judge(floors, measured, &flips, tap, choices, carried.map(|carried| carried.error));
+                    argmax::judge(floors, measured, &flips, tap, choices, carried.at_head(floors));
                 judged.agreement = judged.agreement.take().or(Some(agreement).filter(|_| !tap.decode));
                 report
             }),
             Site::Layer(_, Part::Experts) => routes::experts(floors, measured, &flips, tap),
-            _ if !measured.floats.contains_key(&tap) => other_size(floors, tap),
-            Site::Pixels => {
+            Site::Pixels if measured.floats.contains_key(&tap) => {
                 let (report, rounding) = pixels::judge(floors, &measured.floats[&tap]);
                 judged.pixel_rounding = rounding.map(|rounding| rounding.levels);
-                carried = rounding.map(|rounding| Carried { error: rounding.error, is_bounded: false });
+                carried = rounding.map(|rounding| Carried::from_pixels(rounding.error)).unwrap_or_default();
                 Some(report)
             }
-            _ => Some(float_tap(floors, &flips, tap, &measured.floats[&tap].relative, &mut carried)),
+            _ => floats::judge(floors, measured, &flips, &mut carried, &judged.taps, tap)
+                .or_else(|| other_size(floors, tap)),
         };
         // Once the port is wrong, any row may have flipped. A tap that has no other row then says nothing.
         let is_blind = |report: &TapReport| {
@@ -75,30 +73,10 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
         judged.taps.extend(report.map(|report| name_non_finite(floors, report)));
     }
     judged.taps.extend(excerpts::judge(floors, measured));
-    judged.taps.sort_by_key(|report| report.tap);
+    // A print-out of `logits` may stand beside the top-k files.
+    judged.taps.sort_by_key(|report| (report.tap, Reverse(report.status)));
+    judged.taps.dedup_by_key(|report| report.tap);
     judged
-}
-
-fn float_tap(floors: Floors, flips: &Flips, tap: Tap, errors: &[f32], carried: &mut Option<Carried>) -> TapReport {
-    let (layout, floor) = (floors.pair.layout(), floors.float_tap(tap));
-    let Some(incoming) = *carried else { return routes::float_tap(floors, flips, tap, errors, floor) };
-    let floor = floor.carrying(scaled(incoming.error, CARRIED_GAIN));
-    let mut report = routes::float_tap(floors, flips, tap, errors, floor);
-    let of_kind = |wanted: RowKind| {
-        (0..errors.len()).map(move |row| if layout.kind(tap, row) == wanted { errors[row] } else { f32::NAN })
-    };
-    let image = spread(of_kind(RowKind::Image));
-    if report.status == Status::Diverged && !incoming.is_bounded && image.median < GROSS {
-        let before_pictures: Vec<f32> = of_kind(RowKind::Text).collect();
-        if routes::float_tap(floors, flips, tap, &before_pictures, floor).status != Status::Diverged {
-            report.status = Status::Unclear;
-        }
-    }
-    if matches!(tap.site, Site::Pooled | Site::Embed) && !tap.decode && image.median > incoming.error.median / 100.0 {
-        let error = if image.median > incoming.error.median { image } else { incoming.error };
-        *carried = Some(Carried { error, is_bounded: true });
-    }
-    report
 }
 
 /// A picture tap that both sides have, in different sizes.

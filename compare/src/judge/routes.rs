@@ -10,8 +10,14 @@ use crate::words::{count, row_word};
 use crate::{Status, TapFloor, TapReport};
 
 /// A flipped row is held to the floor of such rows where that was measured, and otherwise set aside.
-pub(super) fn float_tap(floors: Floors, flips: &Flips, tap: Tap, errors: &[f32], floor: TapFloor) -> TapReport {
-    let Some(routed) = flips.at(tap.site) else { return rows::judge(floors, tap, errors, floor) };
+pub(super) fn float_tap(
+    floors: Floors,
+    routed: Option<&[Row]>,
+    tap: Tap,
+    errors: &[f32],
+    floor: TapFloor,
+) -> TapReport {
+    let Some(routed) = routed else { return rows::judge(floors, tap, errors, floor) };
     let only = |flipped: bool| -> Vec<f32> {
         let kept =
             |(&error, row): (&f32, &Row)| if row.is_flipped == flipped { own_error(error, row) } else { f32::NAN };
@@ -47,6 +53,7 @@ pub(super) fn float_tap(floors: Floors, flips: &Flips, tap: Tap, errors: &[f32],
         floor: decisive.floor,
         noise: decisive.noise,
         detail: decisive.detail,
+        blind_below: decisive.blind_below,
         ..all
     }
 }

@@ -6,13 +6,15 @@
 
 use layerbisect_dump::{Part, Site, Spread, Tap};
 
+use super::repeats::Repeats;
 use crate::floors::Floors;
-use crate::metrics::{quantile, sorted};
+use crate::measure::Measure;
+use crate::metrics::quantile;
 use crate::words::{self, count, row_word};
 use crate::{FloorSource, Pattern, RowKind, RowLayout, Status, TapFloor, TapReport, spread};
 
 /// Errors up to this are f32 rounding.
-pub(super) const F32_ROUNDING: f64 = 1e-4;
+pub(crate) const F32_ROUNDING: f64 = 1e-4;
 
 /// The most that the worst row of one healthy run is expected to exceed another's by.
 const HEAVIEST_TAIL: f64 = 4.0;
@@ -43,17 +45,29 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
         RowKind::AfterImage if floor.after_image == floor.text => RowKind::Text,
         kind => kind,
     };
-    let groups = [RowKind::Text, RowKind::Image, RowKind::AfterImage]
-        .map(|kind| (kind, sorted(present().filter(|&row| group(row) == kind).map(|row| errors[row]))));
-    let is_judged_later = report.floor > F32_ROUNDING && has_output_of_block(floors, tap);
+    let groups = [RowKind::Text, RowKind::Image, RowKind::AfterImage].map(|kind| {
+        let mut rows: Vec<usize> = present().filter(|&row| group(row) == kind).collect();
+        rows.sort_unstable_by(|&a, &b| errors[a].total_cmp(&errors[b]));
+        (kind, rows.iter().map(|&row| errors[row]).collect::<Vec<_>>(), rows)
+    });
+    let repeats = Repeats::new(floors.pair, tap);
+    // The worst rows of a sample say little, and the whole rows' errors have them too.
+    let spares_lone_rows =
+        floors.measure == Measure::Added || report.floor > F32_ROUNDING && is_faint_in_stream(floors, tap, errors);
     let tests: Vec<_> = groups
         .iter()
-        .flat_map(|group| tests(&group.1, floor.of(group.0)).into_iter().map(move |test| (test, group)))
-        .filter(|(test, group)| !(is_judged_later && test.rows <= LONE_ROWS && group.1.len() >= MANY_ROWS))
+        .flat_map(|group| {
+            tests(&group.1, floor.of(group.0), |worst| repeats.distinct(&group.2[group.2.len() - worst..]))
+                .into_iter()
+                .map(move |test| (test, group))
+        })
+        .filter(|(test, group)| !(spares_lone_rows && test.rows <= LONE_ROWS && group.1.len() >= MANY_ROWS))
         .collect();
     report.excess = tests.iter().map(|(test, _)| test.seen / test.expected).fold(0.0, f64::max);
+    let room = |(test, _): &(Test, _)| (test.limit.powi(2) - test.seen.powi(2)).max(0.0).sqrt();
+    report.blind_below = tests.iter().map(room).reduce(f64::min);
     match tests.iter().filter(|(test, _)| test.seen > test.limit).max_by_key(|(test, _)| test.rows) {
-        Some(&(failed, (kind, sorted))) => {
+        Some(&(failed, (kind, sorted, _))) => {
             let noun = match kind {
                 _ if sorted.len() == present().count() => row_word(tap),
                 RowKind::Text => "text row",
@@ -71,11 +85,21 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
     }
 }
 
-/// A block's output can be small in one row, and amplifies what that row brings. A lone row that matters shows in the
-/// layer's `out`.
-fn has_output_of_block(floors: Floors, tap: Tap) -> bool {
+/// A block's output can be small in one row, and amplifies what that row brings. So its worst rows count only by what
+/// they do to the layer's `out`, which the reference's shows whether or not the port has dumped its own.
+fn is_faint_in_stream(floors: Floors, tap: Tap, errors: &[f32]) -> bool {
     let Site::Layer(layer, Part::Attn | Part::Mlp) = tap.site else { return false };
-    floors.pair.sides().all(|side| side.views.contains_key(&Site::Layer(layer, Part::Out).tap(tap.decode)))
+    let (out, views) = (Site::Layer(layer, Part::Out).tap(tap.decode), &floors.pair.reference.views);
+    let Some((block, stream)) = views.get(&tap).zip(views.get(&out)) else { return false };
+    let mut worst: Vec<usize> = (0..errors.len()).filter(|&row| errors[row].is_finite()).collect();
+    worst.sort_by(|&a, &b| errors[b].total_cmp(&errors[a]));
+    worst.into_iter().take(LONE_ROWS).all(|row| {
+        let floor = floors.float_tap(out).of(floors.pair.layout().kind(out, row));
+        let limit = headroom(floor.median) * HEAVIEST_TAIL * floor.max;
+        block.rows.contains(&row)
+            && stream.rows.contains(&row)
+            && f64::from(errors[row]) * block.norm(row) <= limit * stream.norm(row)
+    })
 }
 
 /// Whether a tap that passed is far enough above its floor to be where a later failure began.
@@ -113,11 +137,13 @@ pub(super) fn headroom(median: f64) -> f64 {
     SMALL.1 + along * (LARGE.1 - SMALL.1)
 }
 
-fn tests(sorted: &[f32], floor: Spread) -> Vec<Test> {
+/// `distinct` says how many of the worst so many rows are no repeat of another.
+fn tests(sorted: &[f32], floor: Spread, distinct: impl Fn(usize) -> usize) -> Vec<Test> {
     let n = sorted.len();
     // The heavier the floor's tail, the further the worst row of another run can exceed this run's.
     let own_tail = (floor.max / floor.median).clamp(1.2, HEAVIEST_TAIL);
     let test = |seen: f64, level: f64, rows: usize, sample: usize| {
+        let sample = (sample * distinct(rows) / rows).max(1);
         // A trained layer that gives some tokens huge activations is very steep for a token on the verge of them.
         // Whether rounding pushes it is luck, so the floor's one run may show nothing of a long prompt's worst rows.
         let tail = if sample <= LONE_ROWS && n >= MANY_ROWS { HEAVIEST_TAIL } else { own_tail };

@@ -2,17 +2,18 @@
 
 mod advice;
 mod origin;
+mod pass;
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use layerbisect_dump::{Precision, Site, Stage, Tap};
+use layerbisect_dump::{Precision, Site, Tap};
 
 use crate::align::Aligned;
 use crate::capture_mistakes::{self, Dumps, Mistake};
 use crate::floors::Floors;
 use crate::judge::{self, Judged};
-use crate::measure::Measured;
+use crate::measure::{Measure, Measured};
 use crate::{ByExpert, Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, words};
 
 /// Compares every tap that both dumps have. Fails if the reference holds NaN or Inf.
@@ -20,7 +21,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
     let measured = Measured::take(&pair.reference, &pair.ours)?;
     let healthy = pair.healthy.as_ref().map(|healthy| Measured::take_healthy(&pair.reference, healthy)).transpose()?;
     let (precision, source) = precision(pair, options);
-    let mut floors = Floors { pair, healthy: healthy.as_ref(), precision, source };
+    let mut floors = Floors { pair, healthy: healthy.as_ref(), precision, source, measure: Measure::Rows };
     if source == PrecisionSource::Assumed {
         floors.precision = floors.precision_of_healthy_dump().unwrap_or(precision);
     }
@@ -36,6 +37,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         pattern: None,
         precision: floors.precision,
         precision_source: source,
+        blind_below: None,
         argmax: agreement,
         parting: measured.parting,
         unchecked: unchecked(pair, &taps),
@@ -107,7 +109,7 @@ fn decide(report: &mut Report, floors: Floors, measured: &Measured) {
     // Positions are made from no other tap.
     let positions = taps.iter().position(|tap| tap.tap == Site::Positions.into() && tap.status == Status::Diverged);
     let Some(failed) = first(Status::Diverged).filter(is_placeable).or(positions).or(non_finite) else {
-        return report.conclude(without_failure(taps));
+        return pass::conclude(report);
     };
     let origin = origin::of(report, floors, measured, failed);
     let onset = judge::onset(&origin, &report.layout);
@@ -128,20 +130,4 @@ fn by_expert(report: &Report, pair: &Pair) -> Option<ByExpert> {
     let (floor, errors) = (first.noise?, first.telling_errors());
     let is_wrong = |row: usize| f64::from(errors[row]) > judge::wrong_row(floor.of(report.layout.kind(first.tap, row)));
     pair.by_expert(first.tap, errors, is_wrong)
-}
-
-fn without_failure(taps: &[TapReport]) -> Verdict {
-    let in_layers = || taps.iter().filter(|tap| tap.tap.site.stage() == Stage::Layers);
-    // Flips that can't be judged are harmless beside hidden states that can.
-    let has_floats = in_layers().any(|tap| !tap.tap.site.is_integer());
-    let status = |tap: &TapReport| match tap.status {
-        Status::Unclear if tap.tap.site.is_integer() && has_floats => Status::Noise,
-        status => status,
-    };
-    match taps.iter().map(status).max() {
-        _ if !in_layers().any(|tap| tap.rows > 0 && !tap.is_all_set_aside()) => Verdict::Inconclusive,
-        Some(Status::Match) => Verdict::Match,
-        Some(Status::Noise) => Verdict::Noise,
-        _ => Verdict::Inconclusive,
-    }
 }

@@ -9,6 +9,8 @@ use crate::{Report, RowLayout, Status, TapReport, judge, spread};
 
 /// A failure began at the tap before it only if that already had this share of its excess over the floor.
 const CONTINUOUS: f64 = 0.25;
+/// The head adds no error of its own to a fault, so wrong choices began earlier only if nearly all of theirs was there.
+const EXPLAINS_CHOICES: f64 = 0.6;
 
 /// The median of fewer rows than this is too unsteady to set against another.
 const ENOUGH_ROWS: usize = 8;
@@ -32,14 +34,16 @@ fn at_f32(report: &Report, floors: Floors, measured: &Measured, failed: usize) -
 
 fn follow_back<'a>(taps: &'a [TapReport], failed: usize, layout: &RowLayout) -> &'a TapReport {
     let (upstream, failed) = (&taps[..failed], &taps[failed]);
-    if failed.noise.is_none() && failed.tap.site != Site::Argmax || failed.first_non_finite().is_some() {
+    let is_lost = failed.first_non_finite().is_some() || !failed.unwritten.is_empty();
+    if failed.noise.is_none() && failed.tap.site != Site::Argmax || is_lost {
         return failed;
     }
     let (mut origin, rows) = (failed, SplitRows::of(failed, layout));
     for earlier in upstream.iter().rev().filter(|tap| tap.noise.is_some() && tap.tap.decode == failed.tap.decode) {
-        let is_raised = judge::is_suspect(earlier) && earlier.excess > CONTINUOUS * origin.excess
+        let share = if origin.tap.site == Site::Argmax { EXPLAINS_CHOICES } else { CONTINUOUS };
+        let is_raised = judge::is_suspect(earlier) && earlier.excess > share * origin.excess
             || rows.as_ref().is_some_and(|rows| rows.are_apart_in(earlier, layout));
-        if earlier.status <= Status::Noise && is_raised {
+        if earlier.status <= Status::Unclear && is_raised {
             origin = earlier;
         } else if !earlier.tap.site.is_branch() {
             break;

@@ -1,5 +1,7 @@
 //! The one pass over the data. Nothing here depends on the precision, so its result can be judged at several.
 
+mod added;
+mod best_logits;
 mod next_tokens;
 mod routes;
 
@@ -15,16 +17,29 @@ use crate::align::Aligned;
 use crate::metrics::{BadReference, RowErrors, View, non_finite_rows, row_errors};
 use crate::{Parting, words};
 pub(crate) use next_tokens::{Candidates, NextTokens, greedy};
-use next_tokens::{first_parting, prompt_candidates};
+use next_tokens::{first_parting, logit_spread, prompt_candidates};
 pub(crate) use routes::Routes;
 
 /// Below this many bytes the pass is over before a progress bar could be read.
 const QUIET_BYTES: u64 = 1 << 30;
 
+/// A way to measure a float tap's error.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Measure {
+    /// Of each whole row.
+    Rows,
+    /// The part of a layer's that the layer before it did not have.
+    Added,
+    /// Of each row's best logits, as a share of this spread of all logits.
+    BestLogits { spread: f64 },
+}
+
 /// How one dump differs from the reference.
 #[derive(Debug, Default)]
 pub(crate) struct Measured {
     pub floats: BTreeMap<Tap, RowErrors>,
+    added: BTreeMap<Tap, RowErrors>,
+    best_logits: BTreeMap<Tap, RowErrors>,
     pub choices: BTreeMap<Tap, NextTokens>,
     /// Of a mixture of experts, in the order of its layers.
     pub routes: Vec<Routes>,
@@ -60,6 +75,12 @@ impl Measured {
             let choices = NextTokens::of(reference, ours, tap, measured.comparable_rows(tap))?;
             measured.choices.extend(choices.map(|choices| (tap, choices)));
         }
+        let added = |&tap: &Tap| Some((tap, added::errors(reference, ours, tap)?));
+        measured.added = measured.floats.keys().filter_map(added).collect();
+        for tap in [false, true].map(|decode| Site::Logits.tap(decode)) {
+            let errors = measured.take_best_logits(reference, ours, tap);
+            measured.best_logits.extend(errors.map(|errors| (tap, errors)));
+        }
         if measured.same_length {
             measured.routes = Routes::all(reference, ours, measured.comparable_rows(Site::Ids.tap(true)));
         }
@@ -75,15 +96,34 @@ impl Measured {
             "--floor-from {path}: its ids are not the reference's; dump the same request"
         );
         let measured = Self::take(reference, healthy)?;
-        let mut all = measured.floats.iter().chain(&measured.non_finite);
+        let mut all = measured.floats.iter().chain(&measured.non_finite).chain(&measured.best_logits);
         if let Some((tap, _)) = all.find(|(_, errors)| errors.relative.contains(&f32::INFINITY)) {
             return Err(anyhow!("--floor-from {path}: {tap} holds NaN or Inf, so this dump is not healthy"));
         }
         ensure!(
-            !measured.floats.is_empty() || !measured.choices.is_empty(),
+            !measured.floats.is_empty() || !measured.choices.is_empty() || !measured.best_logits.is_empty(),
             "--floor-from {path}: shares no tap with the reference that a floor could come from"
         );
         Ok(measured)
+    }
+
+    pub fn errors(&self, measure: Measure, tap: Tap) -> Option<&RowErrors> {
+        match measure {
+            Measure::Rows => self.floats.get(&tap),
+            Measure::Added => self.added.get(&tap),
+            Measure::BestLogits { .. } => self.best_logits.get(&tap),
+        }
+    }
+
+    /// The errors of a tap's best logits, and their measure.
+    pub fn best_logits(&self, reference: &Aligned, tap: Tap) -> Option<(Measure, &RowErrors)> {
+        let errors = self.best_logits.get(&tap)?;
+        Some((Measure::BestLogits { spread: self.logit_spread(reference) }, errors))
+    }
+
+    /// The standard deviation of the reference's logits in a typical row.
+    pub fn logit_spread(&self, reference: &Aligned) -> f64 {
+        logit_spread(self.prompt_candidates(reference))
     }
 
     /// The reference's candidates at every prompt row. Finding them among whole logits takes a pass of its own.
@@ -101,6 +141,13 @@ impl Measured {
             Some(parting) if tap.decode => parting.step,
             _ => usize::MAX,
         }
+    }
+
+    fn take_best_logits(&self, reference: &Aligned, ours: &Aligned, tap: Tap) -> Option<RowErrors> {
+        let errors = best_logits::errors(reference, ours, tap, self.comparable_rows(tap))?;
+        let spread = Some(self.logit_spread(reference) as f32).filter(|&spread| spread > 0.0)?;
+        let relative = |&error: &f32| if error.is_finite() { (error / spread).min(f32::MAX) } else { error };
+        Some(RowErrors { relative: errors.absolute.iter().map(relative).collect(), ..errors })
     }
 
     fn float_tap(&self, tap: Tap, reference: Option<&View>, ours: &View) -> Result<FloatTap> {

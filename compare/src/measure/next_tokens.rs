@@ -5,7 +5,7 @@ use layerbisect_dump::{ArgmaxFloor, Site, TOP_K, Tap, TopK};
 use rayon::prelude::*;
 
 use crate::align::Aligned;
-use crate::metrics::View;
+use crate::metrics::{Rows, View, spread};
 use crate::{Choice, Parting};
 
 /// The reference's best tokens at one row, best first, with their logits.
@@ -62,14 +62,33 @@ impl NextTokens {
 }
 
 /// What a dump kept of its logits: each row's best few, the whole tap, or both.
-struct Logits<'a> {
-    top: Option<TopK>,
+pub(super) struct Logits<'a> {
+    top: Option<Rows<TopK>>,
     whole: Option<&'a View>,
 }
 
 impl<'a> Logits<'a> {
-    fn of(dump: &'a Aligned, decode: bool) -> Self {
-        Self { top: dump.dump.top_k(decode), whole: dump.views.get(&Site::Logits.tap(decode)) }
+    pub fn of(dump: &'a Aligned, decode: bool) -> Self {
+        Self { top: dump.top_k(decode), whole: dump.views.get(&Site::Logits.tap(decode)) }
+    }
+
+    /// The end of the rows that the top-k files hold.
+    pub fn listed_rows(&self) -> Option<usize> {
+        self.top.as_ref().map(|top| top.present.end)
+    }
+
+    /// A row of the top-k files.
+    pub fn listed(&self, row: usize) -> Option<Candidates> {
+        let top = self.top.as_ref().filter(|top| top.present.contains(&row))?;
+        let (TopK { ids, logits }, row) = (&top.values, row - top.present.start);
+        Some(ids.row(row).iter().zip(logits.row(row)).map(|(&id, &logit)| (id, logit.into())).collect())
+    }
+
+    /// The logits of these tokens, if the whole row is there. A token that the vocabulary lacks is left out.
+    pub fn looked_up(&self, row: usize, tokens: &Candidates) -> Option<Candidates> {
+        let whole = self.whole.filter(|view| view.rows.contains(&row))?;
+        let logit = |&(id, _): &(i64, f64)| Some((id, whole.value(row, usize::try_from(id).ok()?)?.into()));
+        Some(tokens.iter().filter_map(logit).collect())
     }
 
     fn whole_row(&self, row: usize) -> Option<Vec<f32>> {
@@ -78,10 +97,8 @@ impl<'a> Logits<'a> {
     }
 
     fn candidates(&self, row: usize) -> Option<Candidates> {
-        if let Some(top) = self.top.as_ref().filter(|top| row < top.ids.nrows()) {
-            return Some(
-                top.ids.row(row).iter().zip(top.logits.row(row)).map(|(&id, &logit)| (id, logit.into())).collect(),
-            );
+        if let Some(listed) = self.listed(row) {
+            return Some(listed);
         }
         let mut all: Candidates = (0..).zip(self.whole_row(row)?.into_iter().map(f64::from)).collect();
         let best_first = |a: &(i64, f64), b: &(i64, f64)| b.1.total_cmp(&a.1);
@@ -135,4 +152,10 @@ pub(crate) fn first_parting(reference: &Aligned, ours: &Aligned) -> Option<Parti
 pub(crate) fn prompt_candidates(reference: &Aligned) -> Vec<Candidates> {
     let logits = Logits::of(reference, false);
     (0..reference.rows).into_par_iter().filter_map(|row| logits.candidates(row)).collect()
+}
+
+/// The standard deviation of a row's logits, which turns an error in logits into a relative one. The best logit is
+/// about four times that.
+pub(crate) fn logit_spread(rows: &[Candidates]) -> f64 {
+    0.25 * spread(rows.iter().map(|best| best[0].1.abs().max(best[0].1 - best[best.len() - 1].1) as f32)).median
 }

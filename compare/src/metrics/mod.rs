@@ -16,6 +16,10 @@ pub(crate) use view::View;
 
 /// A row's norm counts as at least this share of the median norm, so that a row of zeros has a finite error.
 const LEAST_NORM: f64 = 1e-3;
+/// Two rows with a smaller cosine may have nothing in common.
+const UNRELATED_COSINE: f64 = 0.25;
+/// A row this many times the median norm has huge activations, which rounding can switch on or off.
+const HUGE_ROW: f64 = 3.0;
 /// Elements that one task takes: enough to make scheduling free, few enough to keep all cores busy.
 const TASK_ELEMENTS: usize = 1 << 18;
 
@@ -26,6 +30,10 @@ pub(crate) struct RowErrors {
     pub relative: Vec<f32>,
     /// |ours - reference|
     pub absolute: Vec<f32>,
+    /// The rows that are all zeros in ours alone.
+    pub unwritten: Vec<usize>,
+    /// The rows of an ordinary size that point elsewhere than the reference's.
+    pub unrelated: Vec<usize>,
 }
 
 /// The first row in which the reference itself has NaN or Inf.
@@ -40,14 +48,46 @@ pub(crate) fn row_errors(reference: &View, ours: &View, end: usize) -> Result<Ro
     if let Some(row) = squares.iter().position(|row| !row.reference.is_finite()) {
         return Err(BadReference(rows.start + row));
     }
-    let least_norm = LEAST_NORM * spread(squares.iter().map(|row| row.reference.sqrt() as f32)).median;
+    let median_norm = spread(squares.iter().map(|row| row.reference.sqrt() as f32)).median;
     let absent = vec![f32::NAN; reference.rows.end];
-    let mut errors = RowErrors { relative: absent.clone(), absolute: absent };
-    for (row, squares) in rows.zip(squares) {
-        errors.relative[row] = ratio(squares.difference.sqrt(), squares.reference.sqrt().max(least_norm));
+    let mut errors = RowErrors { relative: absent.clone(), absolute: absent, ..RowErrors::default() };
+    for (row, squares) in rows.clone().zip(&squares) {
+        errors.relative[row] = ratio(squares.difference.sqrt(), squares.reference.sqrt().max(LEAST_NORM * median_norm));
         errors.absolute[row] = ratio(squares.difference.sqrt(), 1.0);
     }
+    // A row's error is at least the sine of its angle, so only those that are far off are read again.
+    let is_far =
+        |&row: &usize| (1.0 - UNRELATED_COSINE.powi(2)..f64::INFINITY).contains(&f64::from(errors.relative[row]));
+    let far: Vec<_> =
+        rows.clone().into_par_iter().filter(is_far).map(|row| (row, row_squares(ours, ours, row).reference)).collect();
+    errors.unwritten = far.iter().filter(|(_, own)| *own == 0.0).map(|&(row, _)| row).collect();
+    let is_unrelated = |&(row, own): &(usize, f64)| {
+        let Squares { difference, reference: expected } = squares[row - rows.start];
+        (expected + own - difference) / (2.0 * (expected * own).sqrt()) < UNRELATED_COSINE
+            && expected.max(own).sqrt() < HUGE_ROW * median_norm
+            && has_unrelated_signs(&reference.piece(row, 0), &ours.piece(row, 0))
+    };
+    errors.unrelated = far.into_par_iter().filter(is_unrelated).map(|(row, _)| row).collect();
     Ok(errors)
+}
+
+/// Whether no more signs agree than chance gives. A few large channels can turn a row, and leave the others right.
+fn has_unrelated_signs(reference: &[f32], ours: &[f32]) -> bool {
+    const FEWEST_CHANNELS: usize = 32;
+    const DEVIATIONS: f32 = 3.0;
+    let surplus: f32 = reference.iter().zip(ours).map(|(reference, ours)| (reference * ours).signum()).sum();
+    reference.len() >= FEWEST_CHANNELS && surplus < DEVIATIONS * (reference.len() as f32).sqrt()
+}
+
+/// The part of a row's error that it did not have one tap earlier, relative to the reference's row.
+pub(crate) fn added_error(before: [&View; 2], after: [&View; 2], row: usize) -> f32 {
+    let [[expected_before, found_before], [expected, mut found]] =
+        [before, after].map(|sides| sides.map(|view| view.piece(row, 0)));
+    for ((found, expected_before), found_before) in found.iter_mut().zip(expected_before).zip(found_before) {
+        *found -= found_before - expected_before;
+    }
+    let squares = kernel::exact(&expected, &found);
+    ratio(squares.difference.sqrt(), squares.reference.sqrt())
 }
 
 /// The rows that hold NaN or Inf.

@@ -37,6 +37,15 @@ impl View {
         self.tensor.to_f32(self.elements(row))
     }
 
+    pub fn value(&self, row: usize, column: usize) -> Option<f32> {
+        let at = self.elements(row).nth(column)?;
+        self.tensor.to_f32(at..at + 1).pop()
+    }
+
+    pub fn norm(&self, row: usize) -> f64 {
+        self.piece(row, 0).into_iter().map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+    }
+
     /// Whether its values lie between 0 and 1, and are not all 0.
     pub fn is_in_unit_range(&self) -> bool {
         let values = || self.rows.clone().flat_map(|row| self.piece(row, 0));

@@ -9,6 +9,10 @@ use crate::{Agreement, Cause, FloorSource, Parting, Pattern, Report, Status, Tap
 pub(crate) fn verdict(report: &Report) -> (&'static str, String) {
     let taps = count(report.taps.len(), "shared tap");
     match (report.verdict, report.tap) {
+        (Verdict::Match, _) if !report.float_taps().iter().any(|tap| tap.tap.site.stage() == Stage::Layers) => (
+            "Match",
+            ": the next tokens are the reference's. Token ids show only a bug that changes a choice.".to_owned(),
+        ),
         (Verdict::Match, _) => ("Match", format!(": {taps}, all equal within f32 rounding.")),
         (Verdict::Noise, _) => {
             let by_dump =
@@ -59,6 +63,17 @@ pub(crate) fn finding(report: &Report) -> Option<&str> {
         _ => None,
     };
     tap?.detail.as_deref()
+}
+
+/// How large a bug could still hide in a pass.
+pub(crate) fn blind_spot(report: &Report) -> Option<String> {
+    Some(match report.blind_below? {
+        1.0.. => "Even a bug that changes a step's whole output might not have shown.".to_owned(),
+        error => format!(
+            "A bug that moves one step's output by less than {} could still hide.",
+            words::relative_error(error)
+        ),
+    })
 }
 
 /// A cause as `--fault` would take it, and what it means.

@@ -49,6 +49,7 @@ fn opening(report: &Report) -> String {
         out += &labelled("Seen", lines.next().unwrap_or_default());
         out.extend(lines.map(|line| format!("{:LABEL_WIDTH$}{}\n", "", printable(line))));
     }
+    out.extend(sentences::blind_spot(report).map(|blind| format!("\n{}", labelled("Blind spot", &blind))));
     out.extend(report.capture.iter().map(|capture| format!("\n{}", labelled("Capture", capture))));
     out
 }

@@ -38,6 +38,16 @@ pub enum Advice {
     BypassPixels { ours: PathBuf },
     /// Choices differ, and nothing says how close they were.
     DumpFloatsOrMargins,
+    /// Some rows of this tap are all zeros.
+    #[non_exhaustive]
+    WriteRows { tap: Tap },
+    /// The port's `decode.ids` are not the tokens that its own `argmax` chose.
+    DumpFedTokens,
+    /// Only next tokens were compared, and too few of them for a pass.
+    DumpMoreChoices,
+    /// The port passed, but its tokens part from the reference's before any decode step.
+    #[non_exhaustive]
+    FeedSameTokens { ours: PathBuf },
     /// The precision was assumed, and the port looks like f32.
     StateF32,
     /// Only choices were compared past the inputs.
@@ -91,11 +101,30 @@ impl fmt::Display for Advice {
             Self::DumpFloatsOrMargins => f.write_str(
                 "Dump layer.N.out or final_norm on both sides, or make REF with `reference`, which keeps the margins.",
             ),
+            Self::WriteRows { tap } => write!(
+                f,
+                "Check that the engine computes those rows of {tap}, and that they are copied after it has finished: \
+                 in every chunk and decode step, and from the right buffer."
+            ),
+            Self::DumpFedTokens => f.write_str(
+                "Decode greedily, and dump as decode.ids the token that each step is fed, not the one that it chooses. \
+                 The first is the argmax of the prompt's last row.",
+            ),
+            Self::DumpMoreChoices => f.write_str(
+                "Dump topk.ids and topk.logits, or argmax, for every row of a longer prompt. layer.N.out says more still.",
+            ),
+            Self::FeedSameTokens { ours } => write!(
+                f,
+                "The prompt is fine, but no decode step was compared. Run `reference MODEL --inputs-from {}`, which \
+                 feeds the port's tokens, and compare with that.",
+                shell_word(ours)
+            ),
             Self::StateF32 => f.write_str(
                 "The first layer is exact and later taps are not. If the port computes in f32, pass --precision f32.",
             ),
             Self::DumpMoreThanArgmax => f.write_str(
-                "Only argmax was compared past the inputs, and small bugs leave it alone. Dump layer.N.out to be sure.",
+                "Only argmax was compared past the inputs, and small bugs leave it alone. Dump layer.N.out to be sure, \
+                 or at least topk.ids and topk.logits.",
             ),
             Self::DumpHead => {
                 f.write_str("What was dumped is fine. Add final_norm and argmax to cover the rest of the model.")
@@ -143,7 +172,8 @@ fn suspects(tap: Tap, pattern: Option<Pattern>, first_row: Option<usize>, is_non
         (_, Some(Pattern::AfterImage)) => "the positions that the engine uses after a picture",
         (_, Some(Pattern::FromRow)) => "the attention window, the mask and chunk boundaries",
         (Site::FinalNorm, _) => "the final norm, and any layers that were not dumped",
-        (Site::Logits | Site::Argmax, _) => "the head, and any layers that were not dumped",
+        (Site::Logits, _) => "the head, any temperature or penalty applied to it, and any layers that were not dumped",
+        (Site::Argmax, _) => "the head, and any layers that were not dumped",
         (Site::Layer(_, Part::Experts), _) => "how that layer chooses its experts: their number, groups and bias",
         (Site::Layer(_, Part::Mlp), _) => "that layer's MLP and the norm before it",
         _ if first_row.is_some_and(|row| row > 0) => "what spares row 0: rope, the q/k norm, the score scale, the mask",

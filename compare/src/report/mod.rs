@@ -70,6 +70,8 @@ pub struct Report {
     pub pattern: Option<Pattern>,
     pub precision: Precision,
     pub precision_source: PrecisionSource,
+    /// On a pass, the relative error of one step below which a bug would not have shown.
+    pub blind_below: Option<f64>,
     pub argmax: Option<Agreement>,
     pub parting: Option<Parting>,
     /// The first wrong tap's errors by expert, if it is the output of a mixture of experts.
@@ -124,6 +126,9 @@ pub struct TapReport {
     /// The rows that rounding has, or may have, sent to other experts. They are judged apart from the others.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub rerouted: Vec<usize>,
+    /// The rows that are all zeros in the port alone, as memory that was never written is.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unwritten: Vec<usize>,
     /// By the reference's rows. NaN marks a row that was not compared, and infinity one that holds NaN or Inf.
     #[serde(skip)]
     pub errors: Vec<f32>,
@@ -139,6 +144,9 @@ pub struct TapReport {
     /// How many times its floor the error is, by the most telling statistic.
     #[serde(skip)]
     pub(crate) excess: f64,
+    /// The least relative error that would fail the tap, if every row had it beside its own.
+    #[serde(skip)]
+    pub(crate) blind_below: Option<f64>,
 }
 
 /// How often the two sides choose the same next token.
@@ -280,7 +288,7 @@ impl Report {
 
     /// Sets the verdict to `diverged` at `tap`, with the stage and layer that go with it.
     pub fn diverge_at(&mut self, tap: Tap, onset: Option<(usize, Pattern)>) {
-        self.verdict = Verdict::Diverged;
+        (self.verdict, self.blind_below) = (Verdict::Diverged, None);
         (self.stage, self.tap, self.layer) = (Some(tap.site.stage()), Some(tap), tap.site.layer());
         self.experts.take_if(|experts| experts.tap != tap);
         self.first_row = onset.map(|(row, _)| row);
@@ -290,6 +298,7 @@ impl Report {
     /// Sets a verdict that has no place.
     pub fn conclude(&mut self, verdict: Verdict) {
         (self.verdict, self.experts) = (verdict, None);
+        self.blind_below.take_if(|_| verdict.exit_code() != 0);
         (self.stage, self.tap, self.layer, self.first_row, self.pattern) = (None, None, None, None, None);
     }
 }
@@ -308,11 +317,13 @@ impl TapReport {
             rows,
             detail: None,
             rerouted: Vec::new(),
+            unwritten: Vec::new(),
             errors,
             noise: None,
             steady_errors: None,
             onset: None,
             excess: 0.0,
+            blind_below: None,
         }
     }
 

@@ -4,6 +4,7 @@ use layerbisect_dump::{Part, Precision, Site, Stage, Tap};
 
 use super::{Context, looks_like_f32};
 use crate::floors::Floors;
+use crate::locate::pass;
 use crate::{Advice, Options, PrecisionSource, Report, Status, Verdict, judge};
 
 pub(super) fn next(report: &Report, context: &Context) -> Vec<Advice> {
@@ -11,16 +12,23 @@ pub(super) fn next(report: &Report, context: &Context) -> Vec<Advice> {
         (Verdict::Diverged, Some(tap), _) => return after_divergence(report, tap, context),
         (_, _, Some(mistake)) => Advice::FixCapture { fix: mistake.fix.clone() },
         _ if !report.taps.iter().any(|tap| tap.tap.site.stage() == Stage::Layers) => Advice::DumpAnyLayer,
+        _ if report.tap_report(Site::Ids.tap(true)).is_some_and(|fed| fed.status == Status::Unclear) => {
+            Advice::DumpFedTokens
+        }
+        _ if pass::too_few_choices(report).is_some() => Advice::DumpMoreChoices,
         _ if context.pixel_rounding.is_some() => {
             Advice::BypassPixels { ours: context.floors.pair.ours.dump.path().to_owned() }
         }
         (Verdict::Inconclusive, ..) => Advice::DumpFloatsOrMargins,
-        _ => after_pass(report),
+        _ => after_pass(report, context),
     };
     vec![advice]
 }
 
 fn after_divergence(report: &Report, tap: Tap, context: &Context) -> Vec<Advice> {
+    if report.tap_report(tap).is_some_and(|first| !first.unwritten.is_empty()) {
+        return vec![Advice::WriteRows { tap }];
+    }
     let pair = context.floors.pair;
     let hint = quantisation_hint(report, context);
     let check = Advice::Check {
@@ -43,11 +51,13 @@ fn flags(options: &Options) -> Vec<(&'static str, String)> {
     precision.into_iter().chain(healthy).chain(rules).collect()
 }
 
-fn after_pass(report: &Report) -> Advice {
+fn after_pass(report: &Report, context: &Context) -> Advice {
     let layers = || report.taps.iter().filter(|tap| tap.tap.site.stage() == Stage::Layers);
     let has = |wanted: fn(Tap) -> bool| layers().any(|tap| wanted(tap.tap));
     if report.verdict == Verdict::Noise && looks_like_f32(report) {
         Advice::StateF32
+    } else if report.parting.is_some_and(|parting| parting.step == 0) {
+        Advice::FeedSameTokens { ours: context.floors.pair.ours.dump.path().to_owned() }
     } else if !has(|tap| !tap.site.is_integer()) {
         Advice::DumpMoreThanArgmax
     } else if !has(|tap| tap.site >= Site::FinalNorm) {
@@ -65,7 +75,10 @@ fn quantisation_hint(report: &Report, context: &Context) -> Option<Advice> {
     let first_output = report.taps.iter().find(|tap| tap.tap.site >= Site::Layer(0, Part::Out))?;
     let opening_row = first.errors.iter().find(|error| !error.is_nan())?;
     let is_everywhere = f64::from(*opening_row) > 0.1 * first.median;
-    if report.precision_source == PrecisionSource::Flag || first.tap > first_output.tap || !is_everywhere {
+    // Against a stated precision, the advice would only pass a bug of that size.
+    let is_stated = report.precision_source == PrecisionSource::Flag
+        || context.floors.pair.ours.manifest().is_some_and(|manifest| manifest.precision.is_some());
+    if is_stated || first.tap > first_output.tap || !is_everywhere {
         return None;
     }
     let fits = |&precision: &Precision| {

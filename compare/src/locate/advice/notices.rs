@@ -11,6 +11,7 @@ use crate::{FloorSource, Pair, PrecisionSource, Report, Status, Verdict};
 pub(super) fn notices(report: &Report, context: &Context) -> Vec<String> {
     let pair = context.floors.pair;
     let mut notices: Vec<String> = pair.sides().flat_map(Aligned::notices).collect();
+    notices.extend(same_dump_notices(pair));
     notices.extend(checkpoint_notice(report, context));
     notices.extend(health_notice(context.floors));
     notices.extend(precision_notice(report, context));
@@ -24,6 +25,15 @@ pub(super) fn notices(report: &Report, context: &Context) -> Vec<String> {
     notices.extend(non_finite.filter(|tap| Some(tap.tap) != report.tap).and_then(|tap| tap.detail.clone()));
     notices.extend(print_out_notices(report, pair));
     notices
+}
+
+fn same_dump_notices(pair: &Pair) -> impl Iterator<Item = String> {
+    let place = |side: &Aligned| side.dump.path().canonicalize().ok();
+    let others = [(Some(&pair.reference), "the reference"), (pair.healthy.as_ref(), "the dump of --floor-from")];
+    let same =
+        others.into_iter().filter(move |(other, _)| other.is_some_and(|other| place(other) == place(&pair.ours)));
+    let ours = pair.ours.dump.path().display();
+    same.map(move |(_, role)| format!("{ours} is both the port's dump and {role}, so it is judged against itself."))
 }
 
 /// Of the taps before the first wrong one: after it, rows take other experts because they are wrong.

@@ -25,6 +25,7 @@ pub(super) fn opening(report: &Report) -> Markup {
                 @if !report.details.step.gains.is_empty() { dt { "Gains" } dd { (gains::render(&report.details.step.gains)) } }
                 @for one in &report.details.hypotheses { (fact("Your guess", &one.sentence())) }
                 @if let Some(finding) = sentences::finding(report) { (seen(finding)) }
+                @if let Some(blind) = sentences::blind_spot(report) { (fact("Blind spot", &blind)) }
                 @if let Some(capture) = &report.capture { (fact("Capture", capture)) }
                 (advice("Next", &report.next))
             }
