@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from transformers.pytorch_utils import Conv1D
 Rounding = Callable[[Tensor], Tensor]
 
 _BLOCK = 32
-_LEVELS = {"q8": 255, "q4": 15}
 _NEVER_QUANTISED = re.compile(r"\b(gate|router|shared_expert_gate|wpe)\b")  # routers, and learned positions
 
 
@@ -26,8 +26,9 @@ def converted(model: Any, precision: str) -> Any:
     for weight in model.parameters():  # not the buffers: from_pretrained keeps the rope's frequencies in f32 too
         if precision == "bf16" or weight not in in_text:
             weight.data = weight.data.bfloat16()
-    if precision in _LEVELS:
-        quantise(text, lambda rows: affine(rows, _LEVELS[precision]), in_8_bits)
+    quantisers = {"q8": partial(affine, levels=255), "q4": partial(affine, levels=15), "q4-searched": _searched}
+    if precision in quantisers:
+        quantise(text, quantisers[precision], in_8_bits)
     return model
 
 
@@ -65,6 +66,21 @@ def affine(weights: Tensor, levels: int, block: int = _BLOCK) -> Tensor:
     least, greatest = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     step = ((greatest - least) / levels).clamp(min=1e-20)
     return (blocks - least).div_(step).round_().mul_(step).add_(least).flatten(-2)
+
+
+def _searched(weights: Tensor) -> Tensor:
+    """4 bits with each block's range fitted by least squares, as in the K-quants. No simple rule gives these weights."""
+    blocks = weights.reshape(len(weights), -1, _BLOCK)
+    mean, lowest, highest = (of(blocks, -1, keepdim=True) for of in (torch.mean, torch.amin, torch.amax))
+    step = ((highest - lowest) / 15.7).clamp(min=1e-20)
+    least = (lowest + highest) / 2 - 7.5 * step
+    for _ in range(3):
+        levels = ((blocks - least) / step).round().clamp(0, 15)
+        centred = levels - levels.mean(-1, keepdim=True)
+        slope = (centred * blocks).sum(-1, keepdim=True) / centred.square().sum(-1, keepdim=True).clamp(min=1)
+        step = slope.clamp(min=1e-20)
+        least = mean - step * levels.mean(-1, keepdim=True)
+    return (least + step * levels).flatten(-2)
 
 
 def in_8_bits(rows: Tensor) -> Tensor:

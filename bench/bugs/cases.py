@@ -9,7 +9,8 @@ from typing import Any
 
 from .registry import Bug, Place, all_bugs
 
-PRECISIONS = ("bf16", "q4")
+STATED = {"bf16": "bf16", "q4": "q4", "q4-searched": "q4"}  # what the tools are told about each precision of a port
+PRECISIONS = tuple(STATED)
 DECODE_STEPS = 3
 
 

@@ -13,7 +13,7 @@ from bench.accuracy.precision import converted
 from bench.accuracy.taps import wrong_taps
 
 from . import dumps, programs
-from .cases import DECODE_STEPS, PRECISIONS, Case, Truth
+from .cases import DECODE_STEPS, PRECISIONS, STATED, Case, Truth
 from .patcher import Patcher
 from .registry import Place
 from .subjects import Request, Subject
@@ -41,7 +41,8 @@ class _Workshop:
     def __init__(self, first: Case, seed: int) -> None:
         self.subject, self.seed = Subject(first.model, first.folder.parent, seed), seed
         if not (first.reference / "manifest.json").exists():
-            flags = [f"--floor={','.join(PRECISIONS)}", f"--decode={DECODE_STEPS}", f"--dump={first.reference}"]
+            floors = ",".join(sorted(set(STATED.values())))
+            flags = [f"--floor={floors}", f"--decode={DECODE_STEPS}", f"--dump={first.reference}"]
             programs.reference(*self.subject.request.flags, *flags)
         self.tokens = dumps.ids(first.reference, "decode.ids")
 

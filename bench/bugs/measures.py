@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from .cases import Case, Truth
+from .cases import STATED, Case, Truth
 from .score import Answer
 
 LEAST_REPRODUCED = 0.95
@@ -91,7 +91,7 @@ class Measure:
 
     def is_met(self, results: Sequence[Result], precision: str) -> bool:
         held, total = self.count(results, precision)
-        return held == 0 if self.goals is None else 100 * held >= self.goals[precision] * total
+        return held == 0 if self.goals is None else 100 * held >= self.goals[STATED[precision]] * total
 
 
 MEASURES = (

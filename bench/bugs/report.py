@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from .cases import DECODE_STEPS, PRECISIONS
+from .cases import DECODE_STEPS, PRECISIONS, STATED
 from .measures import LEAST_REPRODUCED, MEASURES, Measure, Result
 from .score import explain_flags
 
@@ -64,7 +64,7 @@ def table_lines(results: Sequence[Result]) -> Iterator[str]:
     for measure in MEASURES:
         for precision in (low for low in PRECISIONS if measure.count(results, low)[1]):
             cells = [_cell(measure, group, precision) for group in groups.values()]
-            goal = f"{measure.goals[precision]}%" if measure.goals else "0"
+            goal = f"{measure.goals[STATED[precision]]}%" if measure.goals else "0"
             rows.append(
                 [measure.label, precision, *cells, goal + ", missed" * (not measure.is_met(results, precision))]
             )

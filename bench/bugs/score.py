@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from . import dumps, programs
-from .cases import DECODE_STEPS, Case
+from .cases import DECODE_STEPS, STATED, Case
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Answer:
 
 
 def explain_flags(case: Case, precision: str) -> list[str]:
-    return ["--explain", str(case.reference), str(case.folder / precision), "--precision", precision]
+    return ["--explain", str(case.reference), str(case.folder / precision), "--precision", STATED[precision]]
 
 
 def score(case: Case, precision: str, folder: Path) -> None:

@@ -46,7 +46,8 @@ pub trait Backend {
     ///
     /// For a step that ends in `argmax`, a row is the logit of the port's choice and then the [`TOP_LOGITS`] best,
     /// divided by the standard deviation of the row's logits. Without that, a mistake that merely shrinks all logits
-    /// would seem to explain any choice.
+    /// would seem to explain any choice. For a step to the port's [best tokens](crate::Port::tokens), a row is
+    /// their logits less the mean of those.
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix>;
 
     /// For a step that picks the best of some scores, as a router does: how near each row is to another choice, by the
@@ -55,8 +56,14 @@ pub trait Backend {
         None
     }
 
-    /// Gains on the channels of one of the step's matrices that reproduce the port's output in these `rows` best.
-    fn fit_gains(&self, _step: usize, _mistakes: &Candidates, _rows: &[usize]) -> Option<Gains> {
+    /// Has the replays use the weights of a simple quantiser whose rounding errors the port shows, or no longer.
+    /// Gives its name if there is one. The draws then add no errors to those weights.
+    fn round_weights(&self, _is_wanted: bool) -> Option<String> {
+        None
+    }
+
+    /// The numbers of this pattern, in one of the step's modules, that reproduce the port's output in these `rows` best.
+    fn fit_gains(&self, _step: usize, _mistakes: &Candidates, _pattern: Pattern, _rows: &[usize]) -> Option<Gains> {
         None
     }
 
@@ -122,12 +129,26 @@ impl NearTie {
     pub const REACH: f32 = 7.5;
 }
 
-/// A factor on each input or output channel of one matrix.
+/// What is left free in a module, to see whether the error lies there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pattern {
+    /// A factor on each input or output channel of a matrix.
+    ChannelGains,
+    /// A factor on each row, or on each of its heads or experts. They are few beside the row's channels.
+    RowGains,
+    /// A term on each output channel of a matrix.
+    ChannelOffsets,
+}
+
+/// A [`Pattern`] that was fitted.
 pub struct Gains {
     /// The module's path.
     pub site: String,
     /// Their pattern, as a sentence without its capital and full stop.
     pub shape: String,
+    /// The paths of other modules in which they fit as well.
+    pub alternatives: Vec<String>,
+    /// The gain of each channel, if that is the pattern.
     pub values: Vec<f32>,
     /// The step's output with them.
     pub replay: Matrix,

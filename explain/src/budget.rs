@@ -64,6 +64,11 @@ pub fn draws(step: &Step) -> usize {
     ((4e9 / step.cost) as usize).clamp(2, 6)
 }
 
+/// And how many the last test of a faint finding gets.
+pub fn draws_to_confirm(step: &Step) -> usize {
+    ((1e11 / step.cost) as usize).clamp(draws(step), 32)
+}
+
 /// The size of each row's noise takes fewer.
 pub fn draws_for_rows(step: &Step) -> usize {
     draws(step).div_ceil(3)

@@ -15,6 +15,8 @@ pub struct Hypothesis {
     pub parameter: Parameter,
     /// Ways to make the same mistake, the usual one first. Empty if there is only one.
     pub forms: Vec<String>,
+    /// For one that acts in decode steps only: the key of the same mistake in all rows.
+    pub unrestricted: Option<String>,
     pub traits: Traits,
     pub wording: Wording,
 }
@@ -29,6 +31,12 @@ pub enum Parameter {
     Scale(Scale),
     Rows(RowCount),
     Offset(Offset),
+}
+
+impl Parameter {
+    pub(crate) fn is_whole_number(&self) -> bool {
+        matches!(self, Self::Rows(_) | Self::Offset(_))
+    }
 }
 
 /// A number that keeps its sign, searched on a logarithmic scale.
@@ -75,7 +83,7 @@ pub struct Traits {
     pub spares_prompt: bool,
     /// It changes the shapes that later steps work on, so their replays need it too.
     pub reaches_later_steps: bool,
-    /// It is named from NaN and Inf alone, since no replay reproduces another engine's overflow.
+    /// It makes Inf of what would pass f16's limit if it were multiplied by the value, and is named from NaN and Inf alone.
     pub is_overflow: bool,
     /// The user proposed it, and is told how much it explains even if it is not named.
     pub is_users: bool,
@@ -124,6 +132,8 @@ pub struct Candidate {
     pub hypothesis: Rc<Hypothesis>,
     pub setting: Setting,
     pub layers: Option<BTreeSet<usize>>,
+    /// Other hypotheses that were found to compute the same function.
+    pub synonyms: Vec<Rc<Hypothesis>>,
 }
 
 impl Candidate {

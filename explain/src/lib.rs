@@ -17,7 +17,7 @@ mod search;
 mod synthetic;
 mod worded;
 
-pub use backend::{Backend, Draw, Gains, Matrix, NearTie, Observed, Step, StepInputs, TOP_LOGITS};
+pub use backend::{Backend, Draw, Gains, Matrix, NearTie, Observed, Pattern, Step, StepInputs, TOP_LOGITS};
 pub use exact::ExactCauses;
 pub use hypothesis::{
     Candidate, Candidates, Hypothesis, Offset, Parameter, RowCount, Scale, Scoped, Setting, Traits, Wording,

@@ -1,8 +1,10 @@
 //! A dump as a backend needs it. Of the port, only its tensors are read, never its manifest.
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use layerbisect_compare::{Pair, Report, Rows, Side, Status};
-use layerbisect_dump::{Part, Site, Tap};
+use layerbisect_dump::{Part, Site, Tap, TopK};
+use ndarray::{Array1, Array2, Axis, s};
 
 use crate::backend::{Matrix, Observed};
 
@@ -11,6 +13,8 @@ pub struct Port<'a> {
     /// Normally [`Side::Ours`]. Replaying the reference as if it were a port shows whether a backend is right.
     pub side: Side,
     taps: Vec<Tap>,
+    /// The first tap of a dump whose rows were not all written. Zeros prove nothing, so no step reaches it.
+    first_unwritten: Option<Tap>,
     pub reference_ids: Vec<i64>,
     pub ids: Vec<i64>,
     pub decode_ids: Vec<i64>,
@@ -33,7 +37,17 @@ impl<'a> Port<'a> {
         let is_wrong =
             |decode| report.tap_report(Site::Positions.tap(decode)).is_some_and(|tap| tap.status == Status::Diverged);
         let has_own_positions = side == Side::Ours && (is_wrong(false) || is_wrong(true) || ids != reference_ids);
-        Ok(Self { pair, side, taps: pair.taps(side), reference_ids, ids, decode_ids, has_own_positions })
+        let first_unwritten = if side == Side::Ours { first_unwritten(pair, report) } else { None };
+        Ok(Self {
+            pair,
+            side,
+            taps: pair.taps(side),
+            first_unwritten,
+            reference_ids,
+            ids,
+            decode_ids,
+            has_own_positions,
+        })
     }
 
     pub fn has(&self, tap: impl Into<Tap>) -> bool {
@@ -49,7 +63,37 @@ impl<'a> Port<'a> {
         if decode { [&self.ids[..], &self.decode_ids].concat() } else { self.ids.clone() }
     }
 
+    /// The port's best tokens, if the step to `tap` is judged by them. That is `logits` in a dump that has no others.
+    fn best_tokens(&self, tap: Tap) -> Option<Rows<TopK>> {
+        (tap.site == Site::Logits && !self.has(tap)).then_some(())?;
+        let Rows { values: TopK { ids, logits }, present } = self.pair.top_k(self.side, tap.decode)?;
+        // A server may fill up the end of a row.
+        let is_filled = |&rank: &usize| {
+            ids.column(rank).iter().all(|&id| id >= 0) && logits.column(rank).iter().all(|logit| logit.is_finite())
+        };
+        let kept = s![.., ..Some((0..ids.ncols()).take_while(is_filled).count()).filter(|&ranks| ranks > 1)?];
+        Some(Rows { values: TopK { ids: ids.slice(kept).to_owned(), logits: logits.slice(kept).to_owned() }, present })
+    }
+
+    /// The tokens whose logits the step to `tap` is judged by: each row's choice, or its best ones. Rows that the port
+    /// lacks have zeros.
+    pub fn tokens(&self, tap: Tap) -> Option<Array2<i64>> {
+        let (ids, present) = if tap.site == Site::Argmax {
+            self.pair.ids(self.side, tap).map(|ids| (Array1::from(ids.values).insert_axis(Axis(1)), ids.present))?
+        } else {
+            self.best_tokens(tap).map(|best| (best.values.ids, best.present))?
+        };
+        let rows = if tap.decode { self.decode_ids.len() } else { self.ids.len() };
+        let mut all = Array2::zeros((rows.max(present.end), ids.ncols()));
+        all.slice_mut(s![present, ..]).assign(&ids);
+        Some(all)
+    }
+
     pub fn observed(&self, tap: Tap) -> Option<Observed> {
+        if let Some(Rows { values: TopK { logits, .. }, present }) = self.best_tokens(tap) {
+            let means = logits.mean_axis(Axis(1))?.insert_axis(Axis(1));
+            return Some(Observed::Floats { rows: logits - means, first_row: present.start });
+        }
         if tap.site == Site::Argmax {
             let Rows { values, present } = self.pair.ids(self.side, tap)?;
             return Some(Observed::Tokens { chosen: values, first_row: present.start });
@@ -60,13 +104,20 @@ impl<'a> Port<'a> {
 
     /// The taps at which a step ends, in the order that data flows.
     pub fn step_ends(&self) -> impl Iterator<Item = Tap> {
+        let best_rows = |decode| self.best_tokens(Site::Logits.tap(decode)).map(|best| best.present.len());
         let ends_a_step = |tap: &Tap| match tap.site {
             _ if tap.decode && self.decode_ids.is_empty() => false,
-            Site::Argmax => !self.has(Site::Logits.tap(tap.decode)),
+            _ if self.first_unwritten.is_some_and(|first| *tap >= first) => false,
+            Site::Argmax => {
+                let rows = self.pair.ids(self.side, *tap).map(|ids| ids.present.len());
+                !self.has(Site::Logits.tap(tap.decode)) && best_rows(tap.decode) < rows
+            }
             // Engines dump a router's logits or its probabilities. A wrong route shows in the layer's output.
             site => !site.is_integer() && !site.is_route(),
         };
-        self.taps.iter().copied().filter(ends_a_step)
+        let of_best = [false, true].into_iter().filter(|&decode| best_rows(decode).is_some());
+        let taps = self.taps.iter().copied().chain(of_best.map(|decode| Site::Logits.tap(decode)));
+        taps.filter(ends_a_step).sorted()
     }
 
     /// The last tap of the residual stream before `to` of which the port dumped every row.
@@ -82,4 +133,19 @@ impl<'a> Port<'a> {
     fn has_rows(&self, tap: Tap, count: usize) -> bool {
         self.pair.shape(self.side, tap).is_some_and(|(rows, _)| rows.start == 0 && rows.end >= count)
     }
+}
+
+/// A bug can make zeros of an embedding or of a block's output, but not of a layer's.
+fn first_unwritten(pair: &Pair, report: &Report) -> Option<Tap> {
+    let has_zero_rows = |tap: &Tap| match report.tap_report(*tap) {
+        Some(compared) => !compared.unwritten.is_empty(),
+        None => pair
+            .floats(Side::Ours, *tap)
+            .is_some_and(|rows| rows.values.outer_iter().any(|row| row.iter().all(|&value| value == 0.0))),
+    };
+    let floats = pair.taps(Side::Ours).into_iter().filter(|tap| !tap.site.is_integer());
+    let with_zeros: Vec<Tap> = floats.filter(has_zero_rows).collect();
+    let is_output = |tap: &&Tap| matches!(tap.site, Site::Layer(_, Part::Out) | Site::VisionLayer(_) | Site::FinalNorm);
+    let output = with_zeros.iter().find(is_output)?;
+    with_zeros.iter().copied().find(|tap| tap.decode == output.decode)
 }

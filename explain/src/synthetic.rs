@@ -25,6 +25,8 @@ pub struct Synthetic {
     hypotheses: Vec<(Rc<Hypothesis>, Matrix)>,
     /// What the port adds to each layer, in units of the noise.
     pub errors: Vec<Matrix>,
+    /// A direction in which all rows' noise moves together, as by the rounding of a row that they all attend to.
+    shared: Matrix,
 }
 
 impl Synthetic {
@@ -39,7 +41,8 @@ impl Synthetic {
             cost: 1e6,
         };
         let steps = (0..layers).map(step).collect();
-        let mut backend = Self { seed, steps, healthy: Vec::new(), hypotheses: Vec::new(), errors: Vec::new() };
+        let shared = Matrix::zeros((ROWS, WIDTH));
+        let mut backend = Self { seed, steps, healthy: Vec::new(), hypotheses: Vec::new(), errors: Vec::new(), shared };
         backend.healthy = (0..layers).map(|layer| backend.random(("output", layer))).collect();
         backend.errors = (0..layers).map(|layer| backend.noise(("port", layer))).collect();
         backend
@@ -55,7 +58,15 @@ impl Synthetic {
 
     /// As with rounded weights, a part of it is the same in every row.
     fn noise(&self, name: impl Hash + Copy) -> Matrix {
-        self.random(name) * 0.95 + &self.random(("shared", name)).row(0) * 0.3
+        self.random(name) * 0.95
+            + &self.random(("shared", name)).row(0) * 0.3
+            + &self.shared * self.random(("along", name))[[0, 0]]
+    }
+
+    /// Gives the port and the draws noise in this direction too.
+    pub fn share_noise(&mut self, direction: Matrix) {
+        self.shared = direction;
+        self.errors = (0..self.steps.len()).map(|layer| self.noise(("port", layer))).collect();
     }
 
     /// Adds a hypothesis, and gives it as a candidate in all layers.
@@ -82,7 +93,12 @@ impl Synthetic {
         let hypothesis =
             Rc::new(Hypothesis { key: self.hypotheses.len().to_string(), parameter, ..Hypothesis::default() });
         self.hypotheses.push((hypothesis.clone(), signature));
-        Candidate { hypothesis, setting: Setting::default(), layers: Some((0..self.steps.len()).collect()) }
+        Candidate {
+            hypothesis,
+            setting: Setting::default(),
+            layers: Some((0..self.steps.len()).collect()),
+            synonyms: Vec::new(),
+        }
     }
 
     /// Gives the port this error in these layers.

@@ -1,6 +1,7 @@
 //! Whether a mistake may be named. [`Claim`] has one test for each row of the table in `docs/explain.md`, in its order.
 
 mod gains;
+mod overflow;
 mod rounding;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Parameter};
 use crate::residuals::{Noise, Projection, Residuals};
 pub use gains::proved_gains;
+pub use overflow::Overflow;
 use thresholds::*;
 
 /// That the port makes one mistake in some steps, besides the `others`.
@@ -47,6 +49,16 @@ impl<'a> Claim<'a> {
         let retested = &claim.steps[..claim.steps.len().min(budget::RETESTED_STEPS)];
         claim.leaves_steps_like_their_peers(peers)
             && Claim::new(claim.residuals, retested, claim.candidate, claim.others.clone()).misfit_is_noise()
+            && claim.stays_significant()
+    }
+
+    /// Rules out an error of rounding that all rows share, such as that of a row which they all attend to. Only the
+    /// draws show how large those are, and a few draws often show too little. Over many steps it averages out.
+    fn stays_significant(&self) -> bool {
+        let Self { residuals, steps, all, others, .. } = self;
+        steps.len() > budget::RETESTED_STEPS
+            || residuals.project_with_draws(steps, all, others, Noise::Own, budget::draws_to_confirm).z_score()
+                >= Z_SCORE
     }
 
     /// A step that is still wrong holds another bug, and says nothing about this one.
@@ -120,7 +132,7 @@ impl<'a> Claim<'a> {
         self.steps.iter().any(|&step| self.residuals.in_roundings(step, &self.all, &self.others) > ROUNDING_BIAS)
     }
 
-    fn is_no_look_alike(&self) -> bool {
+    pub fn is_no_look_alike(&self) -> bool {
         self.share_left() <= LEFT_BY_NO_LOOK_ALIKE
     }
 

@@ -31,6 +31,9 @@ pub const GROSS_FLIP: f64 = 28.0;
 /// this far under it to overrule a failure.
 pub const OVERRULING: f64 = 1.5;
 
+/// Rounding reaches every row of every layer, so a port has none beyond ours if this share of them is quiet.
+pub const QUIET_ROWS: f64 = 0.25;
+
 /// A row whose error is this share of bf16's noise was computed in f32.
 pub const EXACT_ROW: f32 = 1e-3;
 
@@ -90,6 +93,15 @@ pub const LEAST_FACTOR: f64 = 1.03;
 /// Two mistakes are one if their replays differ by less than this share of their signature. That is more than f32's
 /// rounding and a norm's epsilon make, and far less than any dump could show.
 pub const SAME_FUNCTION: f64 = 2e-3;
+
+// Whether NaN and Inf are an overflow.
+
+/// An f16 port may overflow where the replay comes within this factor of f16's limit, since partial sums can be larger.
+pub const NEAR_OVERFLOW: f64 = 2.0;
+
+/// In any other case, the logarithm of the odds by which the lost values must be the largest ones. One row of
+/// thousands is not enough.
+pub const OVERFLOW_ODDS: f64 = 10.0;
 
 // Choosing between mistakes that fit. These are logarithms of odds.
 

@@ -34,9 +34,7 @@ fn with_evidence(residuals: &Residuals, finding: &Finding, all: &Candidates) -> 
         && (is_overflow || projection.z_score() < Z_SCORE)
     {
         let replay = match is_overflow {
-            true => {
-                "stays finite in f32, and no other fault blows up like it. A row that is masked whole would look the same"
-            }
+            true => "stays finite in f32, and its largest values would overflow as the port's do",
             false => "is finite in f32, and doing the same makes it overflow too",
         };
         let evidence =
@@ -74,24 +72,41 @@ fn flips(residuals: &Residuals, step: usize, mistakes: &Candidates) -> usize {
 }
 
 fn cause(candidate: &Candidate, explained: f64, mut evidence: String) -> Worded {
-    let Wording { id, what, fix, program, final_norm, site, source, .. } = &candidate.hypothesis.wording;
+    let Wording { id, fix, program, final_norm, site, source, .. } = &candidate.hypothesis.wording;
     let all_layers = candidate.layers.iter().flatten().copied();
     let layers: Vec<usize> = all_layers.filter(|&layer| Some(layer) != *final_norm).collect();
     let is_in_final_norm = final_norm.is_some() && candidate.layers.is_some() && layers.is_empty();
-    let what = what.replace("{value}", &value(candidate).map(|value| value.brief()).unwrap_or_default());
-    let what = format!("The port {what}{}.", if is_in_final_norm { ", in the final norm" } else { "" });
+    let what = format!("The port {}{}.", what(candidate), if is_in_final_norm { ", in the final norm" } else { "" });
     let mut details = CauseDetails::default();
     (details.site, details.source) = (site.clone(), source.clone());
     if let Some(program) = program {
         details.reproduce = Some(vec![program.clone(), "--fault".into(), flag(candidate)]);
         evidence += &format!(" `{program} --fault {}` makes the same mistake.", flag(candidate));
     }
+    let others = candidate.synonyms.iter().filter_map(|same| place(&same.wording));
+    let others =
+        others.filter(|other| Some(other) != place(&candidate.hypothesis.wording).as_ref()).unique().join(", ");
+    if !others.is_empty() {
+        evidence += &format!(" No dump can tell it from a mistake in {others}, so look there too.");
+    }
     let cause = Cause { id: id.clone(), value: value(candidate), layers, explained, what, evidence, fix: fix.clone() };
     Worded { cause, details }
 }
 
+fn place(wording: &Wording) -> Option<String> {
+    let line = wording.source.as_ref().map(|source| format!("{}:{}", source.file, source.line));
+    wording.site.as_ref().map(|site| format!("`{site}`")).or(line)
+}
+
+/// Completes "The port ...".
+pub fn what(candidate: &Candidate) -> String {
+    let value = value(candidate).map(|value| value.brief()).unwrap_or_default();
+    candidate.hypothesis.wording.what.replace("{value}", &value)
+}
+
 fn value(candidate: &Candidate) -> Option<CauseValue> {
     match (candidate.parameter(), candidate.setting.number) {
+        _ if candidate.hypothesis.traits.is_overflow => None,
         (Parameter::None | Parameter::Choice(_), _) => {
             candidate.value().map(|name| name.parse().map_or(CauseValue::Text(name), CauseValue::Integer))
         }

@@ -39,7 +39,7 @@ impl Diagnosis<'_> {
         exact: &ExactCauses,
         repro: Option<&Repro>,
     ) -> Result<()> {
-        let (precision, mistakes) = (self.residuals.precision, self.mistakes());
+        let precision = self.residuals.precision;
         let unexplained = self.first_unexplained(report);
         let first_wrong = self.found.first_marked().into_iter().chain(unexplained).min();
         if precision > report.precision {
@@ -47,6 +47,9 @@ impl Diagnosis<'_> {
                 .notices
                 .push(format!("The port's rounding looks like {precision}'s; if it is, pass --precision {precision}."));
         }
+        report.notices.extend(self.quantiser.iter().map(|name| {
+            format!("The port's weights are rounded to {name}. The replays use the same, which takes their noise away.")
+        }));
         if let Some(step) = first_wrong {
             self.place(step, report);
         } else if report.verdict == Verdict::Diverged && self.clears(report) {
@@ -56,12 +59,12 @@ impl Diagnosis<'_> {
             );
         }
 
+        self.lower_blind_spot(report);
         self.list_steps(report, first_wrong.is_some());
         let causes: Vec<Cause>;
         (causes, report.details.causes) = self.causes(exact).into_iter().map(|one| (one.cause, one.details)).unzip();
         self.group_by_expert(report, port, first_wrong);
-        let described =
-            unexplained.and_then(|step| wrong_step::describe(&self.residuals, port, report, step, &mistakes));
+        let described = unexplained.and_then(|step| wrong_step::describe(self, port, report, step));
         let (step, details) = described.unzip();
         report.details.step = details.unwrap_or_default();
         report.details.hypotheses = self.users_hypotheses(&report.details.steps.wrong);
@@ -88,7 +91,12 @@ impl Diagnosis<'_> {
         let mut steps = self.found.examined.clone();
         steps.retain(|&step| wrong.is_empty() || wrong.contains(&residuals.step(step).to));
         let tested = |hypothesis: &Rc<Hypothesis>| {
-            let candidate = Candidate { hypothesis: hypothesis.clone(), setting: Setting::default(), layers: None };
+            let candidate = Candidate {
+                hypothesis: hypothesis.clone(),
+                setting: Setting::default(),
+                layers: None,
+                synonyms: Vec::new(),
+            };
             let left = residuals.share_left(&steps, &Candidates::of(&candidate), Candidates::HEALTHY);
             Tested::new(
                 hypothesis.key.split_once(':').unwrap_or_default().1.into(),

@@ -1,9 +1,11 @@
 //! What the user should do next.
 
-use layerbisect_compare::{Advice, Explanation, Report, Verdict};
-use layerbisect_dump::{Part, Site, Stage, Tap};
+use layerbisect_compare::{Advice, Explanation, Report, Side, Verdict};
+use layerbisect_dump::words::some_of;
+use layerbisect_dump::{Part, Site, Tap};
 
 use super::causes::flag;
+use crate::backend::Step;
 use crate::exact::ExactCauses;
 use crate::port::Port;
 use crate::search::{Diagnosis, Finding};
@@ -19,10 +21,11 @@ impl Diagnosis<'_> {
             None => exact.rivals.iter().map(String::as_str).collect(),
         };
         if rivals.len() > 1 {
+            let wrong = self.found.tie.as_ref().map(|tie| self.residuals.step(tie.first_step));
             return format!(
-                "{} fit equally well, so none is named. Try a longer prompt or a finer precision, or dump {}.",
+                "{} fit equally well, so none is named. Try a longer prompt or a finer precision{}.",
                 rivals.join(" and "),
-                finer_taps(port, report.tap)
+                finer_taps(port, wrong).map(|taps| format!(", or dump {taps}")).unwrap_or_default()
             );
         }
         if let Some(finding) = &self.found.resemblance {
@@ -38,11 +41,13 @@ impl Diagnosis<'_> {
                 "No {hypothesis} reproduces this step, so look at how the port loads, splits and runs that part. \
                  `--repro DIR` writes the step as a unit test."
             ),
-            _ if explanation.step.is_some() => format!(
-                "No {hypothesis} reproduces this step. `--repro DIR` writes it as a unit test; to narrow it \
-                 down, dump {}.",
-                finer_taps(port, explanation.step.as_ref().map(|step| step.tap))
-            ),
+            _ if explanation.step.is_some() => {
+                let wrong = self.found.unexplained(&self.residuals).next().map(|step| self.residuals.step(step));
+                format!(
+                    "No {hypothesis} reproduces this step. `--repro DIR` writes it as a unit test{}.",
+                    finer_taps(port, wrong).map(|taps| format!("; to narrow it down, dump {taps}")).unwrap_or_default()
+                )
+            }
             _ if has_causes => AFTER_A_CAUSE.into(),
             Verdict::Diverged if precision > report.precision => format!(
                 "Pass --precision {precision} if the port is quantised: at {precision}, every step's own error is rounding."
@@ -69,13 +74,18 @@ impl Diagnosis<'_> {
     }
 }
 
-/// The taps that would cut the wrong step into smaller ones.
-fn finer_taps(port: &Port, wrong: Option<Tap>) -> String {
-    match wrong.map(|tap| tap.site) {
-        Some(Site::Layer(layer, _)) if !port.has(Site::Layer(layer, Part::Attn)) => {
-            format!("every layer.N.out, and layer.{layer}.attn and layer.{layer}.mlp")
-        }
-        Some(site) if site.stage() == Stage::Inputs => "pixels and the tower's taps".into(),
-        _ => "every layer.N.out".into(),
+/// Asks for the taps that would cut the wrong step into smaller ones, if the port lacks any.
+fn finer_taps(port: &Port, wrong: Option<&Step>) -> Option<String> {
+    let Step { from, to, layers, .. } = wrong?;
+    let lacks = |tap: &Tap| !port.has(*tap);
+    let mut missing = port.pair.taps(Side::Reference);
+    missing.retain(|tap| tap.decode == to.decode && Some(tap.site) > *from && tap.site < to.site);
+    missing.retain(|tap| lacks(tap) && !tap.site.is_integer() && !tap.site.is_route());
+    if let Some(layer) = to.site.layer().filter(|_| layers.len() == 1) {
+        let blocks = [Part::Attn, Part::Mlp].map(|part| Site::Layer(layer, part).tap(to.decode));
+        missing.extend(blocks.into_iter().filter(|block| block < to && lacks(block)));
     }
+    missing.sort();
+    missing.dedup();
+    (!missing.is_empty()).then(|| some_of(&Vec::from_iter(missing.iter().map(Tap::to_string))))
 }

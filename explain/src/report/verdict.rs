@@ -4,7 +4,7 @@ use layerbisect_compare::{Report, Status, TapReport, Verdict};
 use layerbisect_dump::{Part, Site, Tap};
 
 use crate::hypothesis::Candidates;
-use crate::proof::thresholds::{OVERRULING, WRONG_ROW};
+use crate::proof::thresholds::{OVERRULING, ROW_LIMITS, WRONG_ROW};
 use crate::residuals::{Noise, quantile};
 use crate::search::Diagnosis;
 
@@ -61,6 +61,20 @@ impl Diagnosis<'_> {
         residuals.precision == report.precision
             && report.taps.iter().filter(|tap| tap.status == Status::Diverged).all(is_cleared)
             && self.found.examined.iter().all(|&step| residuals.excess(step, &mistakes) < 1.0 / OVERRULING)
+    }
+
+    /// On a pass, a step's own noise hides less than the floor of its tap, which holds all earlier rounding too.
+    pub(super) fn lower_blind_spot(&self, report: &mut Report) {
+        let compared =
+            report.taps.iter().map(|tap| tap.tap).filter(|tap| !tap.site.is_integer() && !tap.site.is_route());
+        let noise = |tap: Tap| Some(self.residuals.float_evidence(self.step_to(tap)?)?.relative_noise());
+        let noises: Option<Vec<f64>> =
+            compared.filter(|tap| !matches!(tap.site, Site::Pixels | Site::Logits)).map(noise).collect();
+        if let (Verdict::Noise, Some(noise)) = (report.verdict, noises.and_then(|all| all.into_iter().reduce(f64::max)))
+        {
+            let ours = OVERRULING * ROW_LIMITS[0].1 * noise;
+            report.blind_below = Some(report.blind_below.map_or(ours, |compares| compares.min(ours)));
+        }
     }
 
     fn step_to(&self, tap: Tap) -> Option<usize> {

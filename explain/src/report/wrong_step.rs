@@ -5,11 +5,13 @@ use layerbisect_dump::words::{ranges, relative_error};
 use layerbisect_dump::{Part, Site};
 use ndarray::{ArrayView2, Axis};
 
+use super::causes::what;
+use crate::backend::Pattern;
 use crate::hypothesis::Candidates;
 use crate::port::Port;
-use crate::proof::proved_gains;
-use crate::proof::thresholds::WRONG_ROW;
+use crate::proof::thresholds::{ROW_LIMITS, WRONG_ROW};
 use crate::residuals::{Noise, Residuals, distance, norm, quantile};
+use crate::search::{Diagnosis, Pin};
 
 /// A channel stands out if its error is this many times that of the quietest quarter.
 const WRONG_CHANNEL: f32 = 2.0 * WRONG_ROW;
@@ -17,16 +19,18 @@ const WRONG_CHANNEL: f32 = 2.0 * WRONG_ROW;
 /// Such channels are listed if they hold this share of the squared error.
 const MOST_OF_THE_ERROR: f32 = 0.8;
 
-/// `mistakes` are those that were found, and are taken out first.
+/// `step` is the first unexplained one. The mistakes that were found are taken out first.
 pub fn describe(
-    residuals: &Residuals,
+    diagnosis: &Diagnosis,
     port: &Port,
     report: &Report,
     step: usize,
-    mistakes: &Candidates,
 ) -> Option<(layerbisect_compare::Step, StepDetails)> {
+    let (residuals, mistakes) = (&diagnosis.residuals, &diagnosis.mistakes());
     let (tap, left) = (residuals.step(step).to, residuals.residual(step, mistakes, Noise::Own)?);
-    let rows: Vec<usize> = (0..left.rows.len()).filter(|&row| left.rows[row] > WRONG_ROW).collect();
+    // A step can be wrong by its typical row alone, without any row that stands out.
+    let limit = if left.rows.iter().any(|&error| error > WRONG_ROW) { WRONG_ROW } else { ROW_LIMITS[0].1 as f32 };
+    let rows: Vec<usize> = (0..left.rows.len()).filter(|&row| left.rows[row] > limit).collect();
     let block = block(port, tap.site);
     let Sizes { error, noise, channels } = Sizes::of(residuals, step, mistakes, &rows).unwrap_or_default();
 
@@ -56,13 +60,25 @@ pub fn describe(
     if let Some(shape) = report.experts.as_ref().filter(|experts| experts.tap == tap).and_then(ByExpert::shape) {
         summary += &format!(" The error is in {shape}.");
         (details.site, details.shape) = (module_of(Part::Mlp), Some(shape));
-    } else if let Some((gains, explained)) = proved_gains(residuals, step, mistakes) {
+    } else if let Some((pin, explained)) = diagnosis.pin() {
         let share = (1000.0 * explained).floor() / 10.0;
-        summary += &format!(
-            " In the port, {}. That was fitted on half of those rows, and explains {share}% of the error in the others.",
-            gains.shape
-        );
-        (details.site, details.shape, details.gains) = (Some(gains.site), Some(gains.shape), gains.values);
+        let evidence = match pin {
+            Pin::Gains(Pattern::RowGains, _) | Pin::InSomeRows(_) => format!("That explains {share}% of their error"),
+            Pin::Gains(..) => {
+                format!("That was fitted on half of those rows, and explains {share}% of the error in the others")
+            }
+        };
+        (details.site, details.shape, details.gains) = match pin {
+            Pin::Gains(_, gains) => (Some(gains.site.clone()), Some(gains.shape.clone()), gains.values.clone()),
+            Pin::InSomeRows(candidate) => {
+                let shape = format!("the code for those rows {}", what(candidate));
+                (candidate.hypothesis.wording.site.clone(), Some(shape), Vec::new())
+            }
+        };
+        summary.extend(details.shape.iter().map(|shape| format!(" In the port, {shape}. {evidence}.")));
+        if let Pin::Gains(_, gains) = pin {
+            summary.extend(gains.alternatives.iter().map(|site| format!(" It may as well be in `{site}`.")));
+        }
     } else {
         details.site = [("attn", Part::Attn), ("mlp", Part::Mlp)]
             .into_iter()

@@ -29,12 +29,20 @@ pub struct FloatEvidence {
     weights: Vec<f32>,
     /// The relative error that merely storing a row makes.
     storage_error: f64,
+    /// Whether a row's noise is independent of its size, as that of the differences between a few logits is.
+    has_even_noise: bool,
 }
 
 impl FloatEvidence {
     /// `observed` must hold floats.
-    pub fn new(observed: Rc<Observed>, present: Range<usize>, healthy: &Replay, storage_error: f64) -> Self {
-        let mut evidence = Self { observed, present, weights: Vec::new(), storage_error };
+    pub fn new(
+        observed: Rc<Observed>,
+        present: Range<usize>,
+        healthy: &Replay,
+        storage_error: f64,
+        has_even_noise: bool,
+    ) -> Self {
+        let mut evidence = Self { observed, present, weights: Vec::new(), storage_error, has_even_noise };
         let weight = |(row, noise): (ArrayView1<f32>, f32)| if norm(row).is_finite() { noise.recip() } else { 0.0 };
         evidence.weights = evidence.ours().outer_iter().zip(evidence.row_noise(healthy)).map(weight).collect();
         // Any mistake that tips a near-tie would reproduce a flipped row, so such a row speaks for none.
@@ -68,6 +76,10 @@ impl FloatEvidence {
             sizes.push(if size.is_finite() { size.max(1e-12) } else { 1e-12 });
             drawn.push(if size.is_finite() && noise.is_finite() { noise } else { 0.0 });
         }
+        if self.has_even_noise {
+            let typical_size = quantile(&sizes, 0.5) as f32;
+            sizes.fill(typical_size);
+        }
         let relative: Vec<f32> = drawn.iter().zip(&sizes).map(|(drawn, size)| drawn / size).collect();
         let typical = quantile(&relative, 0.5).max(self.storage_error) as f32;
         let mut noise: Vec<f32> = drawn.iter().zip(&sizes).map(|(drawn, size)| drawn.max(size * typical)).collect();
@@ -75,6 +87,13 @@ impl FloatEvidence {
             flips::excuse(&mut noise, &self.errors(&replay.exact), ties);
         }
         noise
+    }
+
+    /// The typical row's noise, as a share of its size.
+    pub fn relative_noise(&self) -> f64 {
+        let ours = self.ours();
+        let shares = ours.outer_iter().zip(&self.weights).map(|(row, weight)| (weight * norm(row)).recip());
+        quantile(&shares.collect::<Vec<_>>(), 0.5)
     }
 
     /// The norm of each row's error.

@@ -151,12 +151,23 @@ impl<'a> Residuals<'a> {
 
     /// Whether the port is nearer to the mistakes `with` than to `without`.
     pub fn project(&self, steps: &[usize], with: &Candidates, without: &Candidates, noise: Noise) -> Projection {
+        self.project_with_draws(steps, with, without, noise, budget::draws)
+    }
+
+    pub fn project_with_draws(
+        &self,
+        steps: &[usize],
+        with: &Candidates,
+        without: &Candidates,
+        noise: Noise,
+        draws: fn(&Step) -> usize,
+    ) -> Projection {
         let of_step = |&step: &usize| {
             let without = self.comparable(step, without)?;
             if self.replays.exact(step, with)? == without {
                 return None;
             }
-            let with = self.replay_with(step, with, noise, budget::draws(self.step(step)))?;
+            let with = self.replay_with(step, with, noise, draws(self.step(step)))?;
             Some(self.evidence(step)?.project(&with, &without))
         };
         steps.iter().filter_map(of_step).sum()
@@ -180,7 +191,8 @@ impl<'a> Residuals<'a> {
             return None;
         }
         let healthy = self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?;
-        Some(FloatEvidence::new(observed.clone(), present, &healthy, self.storage_error(step)))
+        let has_even_noise = self.step(step).to.site == Site::Logits;
+        Some(FloatEvidence::new(observed.clone(), present, &healthy, self.storage_error(step), has_even_noise))
     }
 
     fn evidence(&self, step: usize) -> Option<&dyn Evidence> {

@@ -37,7 +37,7 @@ impl Group<'_> {
         }
     }
 
-    fn attempt(&self, is_thorough: bool) -> Found {
+    pub fn attempt(&self, is_thorough: bool) -> Found {
         let ranked = self.rank(Candidates::HEALTHY, is_thorough);
         let Some(best) = ranked.first() else { return Found::Nothing };
         if self.is_proved(&Candidates::of(best)) {
@@ -206,7 +206,8 @@ impl Group<'_> {
             }
         }
         wordings.sort_by_key(|same| (same.has_value(), same.hypothesis.traits.plainness));
-        Ok(wordings.swap_remove(0))
+        let plainest = wordings.remove(0);
+        Ok(Candidate { synonyms: wordings.into_iter().map(|same| same.hypothesis).collect(), ..plainest })
     }
 
     /// Each member of a set must beat whatever else could stand in its place.

@@ -31,7 +31,8 @@ impl Hints {
         for value in self.values(&hypothesis.parameter) {
             for form in 0..forms {
                 let setting = Setting { form, ..value };
-                let everywhere = Candidate { hypothesis: hypothesis.clone(), setting, layers: layers.clone() };
+                let everywhere =
+                    Candidate { hypothesis: hypothesis.clone(), setting, layers: layers.clone(), synonyms: Vec::new() };
                 let alone = self.single_layers(&everywhere);
                 guesses.push(everywhere);
                 guesses.extend(alone);

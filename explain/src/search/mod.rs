@@ -1,7 +1,7 @@
 //! Finds the mistakes that reproduce a port's error.
 //!
 //! `order` picks the steps, `group` searches some of them together, `guesses` and `fit` find each hypothesis's value,
-//! and `extent` finds the layers of one that was proved.
+//! `extent` finds the layers of one that was proved, and `pin` says what it can where none was.
 
 mod extent;
 mod fit;
@@ -10,11 +10,14 @@ mod guesses;
 mod jumps;
 mod non_finite;
 mod order;
+mod phases;
+mod pin;
 mod same_function;
 mod shortlist;
 #[cfg(test)]
 mod tests;
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use indicatif::ProgressBar;
@@ -23,17 +26,21 @@ use layerbisect_dump::{Precision, Site};
 
 pub use extent::Finding;
 pub use order::{Findings, Search};
+pub use pin::Pin;
 
 use crate::backend::{Backend, Observed};
 use crate::budget;
 use crate::hypothesis::Candidates;
-use crate::proof::thresholds::EXACT_ROW;
-use crate::residuals::{Noise, Replays, Residuals};
+use crate::proof::thresholds::{EXACT_ROW, PLAIN_LEVEL, QUIET_ROWS};
+use crate::residuals::{Noise, Replays, Residual, Residuals, quantile};
 
 /// What the search found in one port.
 pub struct Diagnosis<'a> {
     pub(crate) residuals: Residuals<'a>,
     pub(crate) found: Findings,
+    /// The quantiser whose weights the replays use.
+    pub(crate) quantiser: Option<String>,
+    pin: OnceCell<Option<(Pin, f64)>>,
 }
 
 /// Searches the port that `backend` replays. `report` is compare's.
@@ -41,19 +48,49 @@ pub fn diagnose<'a>(backend: &'a dyn Backend, report: &Report, progress: &Progre
     let replays = Rc::new(Replays::new(backend));
     let at = |precision| Diagnosis::at(Residuals::new(replays.clone(), precision), report, progress);
     if report.precision_source != PrecisionSource::Assumed {
-        return at(report.precision);
+        return with_own_weights(backend, report.precision, report, progress, || at(report.precision));
     }
-    let assumed = Residuals::new(replays.clone(), report.precision);
-    if has_exact_row(&assumed) {
-        return at(Precision::F32);
-    }
-    let first = Diagnosis::at(assumed, report, progress);
+    let ladder = [Precision::F32, report.precision, Precision::Q8, Precision::Q4];
+    let skipped = usize::from(!has_exact_row(&Residuals::new(replays.clone(), report.precision)));
+    let first = at(ladder[skipped]);
     if !first.has_unexplained_step() || !first.is_noisy_throughout() {
         return first;
     }
     // The assumed precision gives way to a coarser one under which nothing is left unexplained.
-    let coarser = [Precision::Q8, Precision::Q4].into_iter().filter(|&coarser| coarser > report.precision);
-    coarser.map(at).find(|retry| !retry.has_unexplained_step()).unwrap_or(first)
+    let coarser = ladder.into_iter().filter(|&coarser| coarser > first.residuals.precision);
+    match coarser.map(at).find(|retry| !retry.has_unexplained_step()) {
+        Some(retry) => with_own_weights(backend, retry.residuals.precision, report, progress, || retry),
+        None => first,
+    }
+}
+
+/// The noise of 4 bits hides much, and nearly all of it goes if the backend can tell how the port rounded its weights.
+///
+/// What is then left unexplained may be the port's other noise, such as that of a quantised cache. Unless it is shown
+/// not to be, the `plain` diagnosis decides.
+fn with_own_weights<'a>(
+    backend: &'a dyn Backend,
+    precision: Precision,
+    report: &Report,
+    progress: &ProgressBar,
+    plain: impl FnOnce() -> Diagnosis<'a>,
+) -> Diagnosis<'a> {
+    progress.set_message("looking for the port's quantiser");
+    let Some(name) = (precision == Precision::Q4).then(|| backend.round_weights(true)).flatten() else {
+        return plain();
+    };
+    let residuals = Residuals::new(Rc::new(Replays::new(backend)), precision);
+    let sharp = Diagnosis { quantiser: Some(name), ..Diagnosis::at(residuals, report, progress) };
+    if !sharp.has_unexplained_step() || sharp.has_quiet_rows() || sharp.pin().is_some() {
+        return sharp;
+    }
+    backend.round_weights(false);
+    let plain = plain();
+    if !plain.has_unexplained_step() {
+        return plain;
+    }
+    backend.round_weights(true);
+    sharp
 }
 
 /// Whether one step's own error is rounding at this precision. `None` if it can't be replayed.
@@ -72,6 +109,20 @@ impl<'a> Diagnosis<'a> {
         self.found.unexplained(&self.residuals).next().is_some()
     }
 
+    /// Whether more hypotheses, or less noise, may find a bug where this search named none.
+    pub fn leaves_room_for_a_bug(&self) -> bool {
+        let Findings { named, tie, resemblance, examined, .. } = &self.found;
+        let has_layer_steps = examined.iter().any(|&step| self.residuals.step(step).to.site.layer().is_some());
+        let is_coarse = self.residuals.precision == Precision::Q4 && has_layer_steps;
+        named.is_empty() && tie.is_none() && (resemblance.is_some() || is_coarse)
+    }
+
+    /// Where the error of the first unexplained step lies, and the share of it that this explains.
+    pub(crate) fn pin(&self) -> Option<&(Pin, f64)> {
+        let find = || pin::pin(&self.residuals, self.found.unexplained(&self.residuals).next()?, &self.mistakes());
+        self.pin.get_or_init(find).as_ref()
+    }
+
     /// A mistake in the prompt also shows in the decode steps, so those are examined only after a healthy prompt.
     fn at(residuals: Residuals<'a>, report: &Report, progress: &ProgressBar) -> Self {
         let has_exact_bug = report.tap.is_some_and(|tap| matches!(tap.site, Site::Ids | Site::Positions));
@@ -79,22 +130,32 @@ impl<'a> Diagnosis<'a> {
             |decode| Search::new(&residuals, has_exact_bug, progress).run(&suspects(&residuals, report, decode));
         let prompt = search(false);
         if prompt.first_marked().is_some() || prompt.unexplained(&residuals).next().is_some() {
-            return Self { residuals, found: prompt };
+            return Self::of(residuals, prompt);
         }
-        let decode = search(true);
-        let found = Findings {
-            examined: [prompt.examined, decode.examined].concat(),
-            not_reproduced: [prompt.not_reproduced, decode.not_reproduced].concat(),
-            ..decode
-        };
-        Self { residuals, found }
+        let found = phases::joined(&residuals, prompt, search(true));
+        Self::of(residuals, found)
     }
 
-    /// Quantisation leaves no layer as quiet as a finer precision would.
-    fn is_noisy_throughout(&self) -> bool {
+    fn of(residuals: Residuals<'a>, found: Findings) -> Self {
+        Self { residuals, found, quantiser: None, pin: OnceCell::new() }
+    }
+
+    /// What the mistakes leave of each step that runs a text layer.
+    fn left_in_layers(&self) -> impl Iterator<Item = Rc<Residual>> {
         let (residuals, mistakes) = (&self.residuals, self.mistakes());
-        let mut layers = self.found.examined.iter().filter(|&&step| !residuals.step(step).layers.is_empty());
-        layers.all(|&step| residuals.residual(step, &mistakes, Noise::Own).is_none_or(|left| left.level() > 1.0))
+        let layers = self.found.examined.iter().filter(|&&step| !residuals.step(step).layers.is_empty());
+        layers.filter_map(move |&step| residuals.residual(step, &mistakes, Noise::Own))
+    }
+
+    /// Coarser rounding leaves no layer as quiet as a finer precision would.
+    fn is_noisy_throughout(&self) -> bool {
+        self.left_in_layers().all(|left| left.level() > 1.0)
+    }
+
+    /// Whether enough rows have no more than the drawn noise to show that the port has no other.
+    fn has_quiet_rows(&self) -> bool {
+        let rows: Vec<f32> = self.left_in_layers().flat_map(|left| left.rows.clone()).collect();
+        quantile(&rows, QUIET_ROWS) <= PLAIN_LEVEL
     }
 }
 

@@ -1,9 +1,10 @@
-//! NaN or Inf in a step is an overflow, unless some other mistake makes the replay blow up too.
+//! NaN or Inf in a step may be an overflow, or come from a mistake that makes the replay blow up too.
 
 use super::fit::Fitter;
 use super::group::Found;
 use super::guesses::Hints;
 use crate::hypothesis::{Candidate, Candidates, Parameter, Scoped, Setting};
+use crate::proof::Overflow;
 use crate::residuals::{Residuals, is_finite};
 
 /// Nothing, if the mistakes that are `known` blow up already.
@@ -19,7 +20,7 @@ pub fn cause(residuals: &Residuals, step: usize, known: &Candidates) -> Found {
     for scoped in residuals.replays.hypotheses(&steps) {
         if scoped.hypothesis.traits.is_overflow {
             let Scoped { hypothesis, layers } = scoped;
-            overflow = Some(Candidate { hypothesis, setting: Setting::default(), layers });
+            overflow = Some(Candidate { hypothesis, setting: Setting::default(), layers, synonyms: Vec::new() });
         } else if matches!(scoped.hypothesis.parameter, Parameter::None) {
             guesses.extend(Hints::default().guesses(&scoped));
         }
@@ -32,7 +33,9 @@ pub fn cause(residuals: &Residuals, step: usize, known: &Candidates) -> Found {
         (Some(rival), Some(overflow)) if rival.loss == healthy_loss => {
             Found::Tied(vec![overflow.hypothesis, rival.candidate.hypothesis])
         }
-        (_, Some(overflow)) => Found::Proved(Candidates::of(&overflow)),
-        (_, None) => Found::Nothing,
+        (_, Some(overflow)) if (Overflow { residuals, step, known, overflow: &overflow }).is_proved() => {
+            Found::Proved(Candidates::of(&overflow))
+        }
+        _ => Found::Nothing,
     }
 }

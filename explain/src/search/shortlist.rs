@@ -26,7 +26,8 @@ pub fn shortlist(
         let Parameter::Scale(scale) = &hypothesis.parameter else { continue };
         let promise_at = |number: f64| {
             let setting = Setting { number, ..Setting::default() };
-            let probe = Candidate { hypothesis: hypothesis.clone(), setting, layers: layers.clone() };
+            let probe =
+                Candidate { hypothesis: hypothesis.clone(), setting, layers: layers.clone(), synonyms: Vec::new() };
             residuals.promise(steps, &base.with(&probe), base)
         };
         promises.push((probes(scale).map(promise_at).fold(0.0, f64::max), hypothesis.key.clone()));

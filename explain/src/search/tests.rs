@@ -17,6 +17,17 @@ fn pure_noise_gets_no_name_from_500_hypotheses_in_200_trials() {
 }
 
 #[test]
+fn noise_that_all_rows_share_is_no_likeness() {
+    for seed in 0..200 {
+        let mut port = Synthetic::new(seed, 12);
+        let direction = port.random("direction") * 0.2;
+        port.share_noise(direction.clone());
+        port.add_scale(50.0, direction);
+        assert_eq!(port.search().first_marked(), None, "seed {seed}");
+    }
+}
+
+#[test]
 fn a_planted_signature_is_named_with_its_layers_even_under_the_noise() {
     for (seed, size) in (0..20).zip([0.5, 1.0, 4.0, 50.0].into_iter().cycle()) {
         let mut port = Synthetic::new(seed, 5);

@@ -71,9 +71,9 @@ pub fn run(cli: &Cli, reference: &Path, ours: &Path) -> Result<ExitCode> {
             let findings = model.engine_weights.iter().flat_map(|weights| &weights.findings);
             report.notices.extend(findings.map(|finding| format!("In the engine's weights, {finding}.")));
             if has_work(&mut report, repro.as_ref()) {
-                native::explain(&model, &pair, &mut report, repro.as_ref())?;
+                let leaves_room = native::explain(&model, &pair, &mut report, repro.as_ref())?;
                 drop(model);
-                if has_unexplained_step(&report) {
+                if leaves_room || has_unexplained_step(&report) {
                     worker::second_look(&loading, &pair, &mut report);
                 }
             }

@@ -16,7 +16,6 @@ pub fn hypothesis(fault: &Fault, model: &Model, framing: &Framing) -> Option<Hyp
     let has_pictures = !framing.prompt.crops.is_empty();
     let parameter = match fault.values {
         Values::None => Parameter::None,
-        Values::Scale(_) if fault.is_overflow() => Parameter::None,
         Values::Names(names) => Parameter::Choice(owned(names)),
         Values::Scale(scale) => Parameter::Scale(explain::Scale {
             healthy: (scale.healthy)(model),
@@ -48,7 +47,7 @@ pub fn hypothesis(fault: &Fault, model: &Model, framing: &Framing) -> Option<Hyp
         wording.what += ", inside its layers";
         wording.default_layers = None;
     }
-    Some(Hypothesis { key: fault.id.into(), parameter, forms: owned(fault.forms), traits, wording })
+    Some(Hypothesis { key: fault.id.into(), parameter, forms: owned(fault.forms), unrestricted: None, traits, wording })
 }
 
 fn offset_after_picture(framing: &Framing) -> Option<Offset> {
@@ -90,12 +89,13 @@ pub fn exact_cause(found: &Recognised, model: &Model) -> (Tap, explain::Worded) 
         key: fault.id.into(),
         parameter: if matches!(fault.values, Values::None) { Parameter::None } else { whole_number },
         forms: owned(fault.forms),
+        unrestricted: None,
         traits: Traits::default(),
         wording: wording(fault, model),
     };
     let form = fault.forms.iter().position(|&form| form == setting.form).unwrap_or(0);
     let setting = explain::Setting { number: setting.number, choice: 0, form };
-    let candidate = Candidate { hypothesis: Rc::new(hypothesis), setting, layers: None };
+    let candidate = Candidate { hypothesis: Rc::new(hypothesis), setting, layers: None, synonyms: Vec::new() };
     let site = if matches!(fault.edit, Edit::Positions(_)) { Site::Positions } else { Site::Ids };
     (site.into(), explain::exact_cause(&candidate, &found.evidence))
 }

@@ -23,7 +23,8 @@ use inputs::Inputs;
 use replay::Replayer;
 
 /// Adds the explanation to compare's report, and overrules its verdict where the replays know better.
-pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&Repro>) -> Result<()> {
+/// Returns whether a bug outside the catalogue may hide under the noise.
+pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&Repro>) -> Result<bool> {
     let inputs = Inputs::new(model, Port::new(pair, Side::Ours, report)?)?;
     let (port, replayer) = (&inputs.port, Replayer::new(&inputs));
     let mut readings = if port.ids == port.reference_ids { vec![Vec::new()] } else { exact::tokens::readings(&inputs) };
@@ -51,7 +52,7 @@ pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&R
         let advice = "pass the checkpoint that made REF as MODEL";
         report.notices.push(format!("{} does not reproduce the reference either; {advice}.", model.name));
     }
-    Ok(())
+    Ok(exact.causes.is_empty() && diagnosis.leaves_room_for_a_bug())
 }
 
 fn picture_faults(reading: &[Recognised]) -> Faults {

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use anyhow::Result;
 use layerbisect_compare::Rows;
 use layerbisect_dump::{Part, Site};
-use layerbisect_explain::{Observed, Port, TOP_LOGITS};
+use layerbisect_explain::{Port, TOP_LOGITS};
+use ndarray::{Array2, Axis, s};
 use tch::Tensor;
 
 use super::span::Span;
@@ -17,21 +18,18 @@ pub struct Sink<'a> {
     port: &'a Port<'a>,
     to: Site,
     rows_seen: HashMap<Site, usize>,
-    /// The port's token at each row, for a step that ends in `argmax`.
-    choices: Vec<i64>,
+    /// For each row, the port's choice in a step that ends in `argmax`, or its best tokens in one that ends in those.
+    tokens: Option<Array2<i64>>,
     pub caught: Vec<Tensor>,
 }
 
 impl<'a> Sink<'a> {
     pub fn new(port: &'a Port<'a>, step: &Span) -> Self {
-        let mut choices = vec![0; port.ids.len() + port.decode_ids.len()];
-        if step.to.site == Site::Argmax
-            && let Some(Observed::Tokens { chosen, first_row }) = port.observed(step.to)
-        {
-            let first = first_row + if step.to.decode { port.ids.len() } else { 0 };
-            choices.iter_mut().skip(first).zip(chosen).for_each(|(choice, chosen)| *choice = chosen);
-        }
-        Self { port, to: step.to.site, rows_seen: HashMap::new(), choices, caught: Vec::new() }
+        let tokens = port.tokens(step.to).map(|tokens| {
+            let prompt = Array2::zeros((if step.to.decode { port.ids.len() } else { 0 }, tokens.ncols()));
+            ndarray::concatenate![Axis(0), prompt, tokens]
+        });
+        Self { port, to: step.to.site, rows_seen: HashMap::new(), tokens, caught: Vec::new() }
     }
 
     fn ports_own(&self, site: Site, first: usize, like: &Tensor) -> Option<Tensor> {
@@ -49,19 +47,29 @@ impl Taps for Sink<'_> {
     fn tap(&mut self, site: Site, rows: Tensor) -> Result<Tensor> {
         let seen = self.rows_seen.entry(site).or_default();
         let first = std::mem::replace(seen, *seen + row_count(&rows));
-        match site {
+        match (site, &self.tokens) {
+            (Site::Logits, Some(tokens)) => {
+                let ids = Vec::from_iter(tokens.slice(s![first..first + row_count(&rows), ..]).iter().copied());
+                let ids = table(&ids, &rows).view([-1, tokens.ncols() as i64]).clamp(0, rows.size()[1] - 1);
+                self.caught.push(summarise_logits(&rows, &ids));
+            }
             _ if site == self.to => self.caught.push(rows.shallow_clone()),
-            Site::Logits => self.caught.push(summarise_logits(&rows, &self.choices[first..first + row_count(&rows)])),
-            Site::Layer(_, Part::Attn | Part::Mlp) => return Ok(self.ports_own(site, first, &rows).unwrap_or(rows)),
+            (Site::Layer(_, Part::Attn | Part::Mlp), _) => {
+                return Ok(self.ports_own(site, first, &rows).unwrap_or(rows));
+            }
             _ => {}
         }
         Ok(rows)
     }
 }
 
-/// The rows that a backend gives for a step that ends in `argmax`.
-fn summarise_logits(logits: &Tensor, choices: &[i64]) -> Tensor {
-    let chosen = table(choices, logits).clamp(0, logits.size()[1] - 1).unsqueeze(1);
-    let spread = (logits - logits.mean_dim(1, true, None)).square().mean_dim(1, true, None).sqrt();
-    Tensor::cat(&[logits.gather(1, &chosen, false), logits.topk(TOP_LOGITS as i64, 1, true, true).0], 1) / spread
+/// The rows that a backend gives for a step that ends in one token for each row, or in several.
+fn summarise_logits(logits: &Tensor, tokens: &Tensor) -> Tensor {
+    let centred = |rows: &Tensor| rows - rows.mean_dim(1, true, None);
+    let of_tokens = logits.gather(1, tokens, false);
+    if tokens.size()[1] > 1 {
+        return centred(&of_tokens);
+    }
+    let spread = centred(logits).square().mean_dim(1, true, None).sqrt();
+    Tensor::cat(&[of_tokens, logits.topk(TOP_LOGITS as i64, 1, true, true).0], 1) / spread
 }

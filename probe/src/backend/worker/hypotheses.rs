@@ -27,6 +27,7 @@ pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
         key: key.into(),
         parameter,
         forms: Vec::new(),
+        unrestricted: key.strip_prefix("decode:").map(str::to_owned),
         traits: Traits { plainness, is_users, ..Traits::default() },
         wording: Wording {
             id: kind,

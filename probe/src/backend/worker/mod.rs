@@ -14,8 +14,8 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use layerbisect_compare::{Pair, Report, Side};
 use layerbisect_dump::{Part, Tap};
 use layerbisect_explain::{
-    Backend, Candidates, Draw, ExactCauses, Gains, Hypothesis, Matrix, NearTie, Observed, Port, Repro, Scoped, Step,
-    StepInputs, diagnose,
+    Backend, Candidates, Draw, ExactCauses, Gains, Hypothesis, Matrix, NearTie, Observed, Pattern, Port, Repro, Scoped,
+    Step, StepInputs, diagnose,
 };
 use ndarray::{Axis, concatenate};
 
@@ -221,10 +221,26 @@ impl Backend for Worker<'_> {
         Some(rows.outer_iter().map(|row| NearTie { margin: row[0], flip_error: row[1] }).collect())
     }
 
-    fn fit_gains(&self, step: usize, mistakes: &Candidates, rows: &[usize]) -> Option<Gains> {
-        let request = Request::Gains { step, mistakes: texts(mistakes), rows: rows.into() };
-        let Answer::Gains { site, shape, values, matrix } = self.exchange(&request)? else { return None };
-        Some(Gains { site, shape, values, replay: self.unless_stopped(|| self.process.borrow().read_matrix(matrix))? })
+    fn round_weights(&self, is_wanted: bool) -> Option<String> {
+        let Answer::Quantiser(name) = self.exchange(&Request::RoundWeights { is_wanted })? else { return None };
+        name
+    }
+
+    fn fit_gains(&self, step: usize, mistakes: &Candidates, pattern: Pattern, rows: &[usize]) -> Option<Gains> {
+        let pattern = match pattern {
+            Pattern::ChannelGains => "channel_gains",
+            Pattern::RowGains => "row_gains",
+            Pattern::ChannelOffsets => "channel_offsets",
+        };
+        let request = Request::Gains { step, mistakes: texts(mistakes), pattern, rows: rows.into() };
+        let Answer::Gains { site, shape, alternatives, values, matrix } = self.exchange(&request)? else { return None };
+        Some(Gains {
+            site,
+            shape,
+            alternatives,
+            values,
+            replay: self.unless_stopped(|| self.process.borrow().read_matrix(matrix))?,
+        })
     }
 
     fn module_of(&self, step: usize, block: Part) -> Option<String> {

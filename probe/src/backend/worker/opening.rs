@@ -13,11 +13,10 @@ pub fn opening<'a>(port: &'a Port, loading: &'a Loading, is_wanted: &dyn Fn(Tap)
     let (pair, reference) = (port.pair, port.pair.dump(Side::Reference));
     let manifest = reference.manifest();
     let has_positions = if port.has_own_positions { Side::Ours } else { Side::Reference };
-    let argmax_of = |side| {
-        [false, true]
-            .map(|decode| Site::Argmax.tap(decode))
-            .into_iter()
-            .filter_map(move |tap| Some((tap, pair.ids(side, tap)?)))
+    let tokens = |tap| Some((tap, Vec::from_iter(port.tokens(tap)?.outer_iter().map(|row| row.to_vec()))));
+    let expected = |decode| {
+        let ids = pair.ids(Side::Reference, Site::Argmax.tap(decode)).filter(|ids| ids.present.start == 0)?;
+        Some((Site::Argmax.tap(decode), ids.values))
     };
     Opening {
         protocol: VERSION,
@@ -36,13 +35,8 @@ pub fn opening<'a>(port: &'a Port, loading: &'a Loading, is_wanted: &dyn Fn(Tap)
         ends: port.step_ends().filter(|&tap| is_wanted(tap)).collect(),
         ours: sizes(port, Side::Ours),
         reference: sizes(port, Side::Reference),
-        chosen: argmax_of(Side::Ours)
-            .map(|(tap, ids)| (tap, [vec![0; ids.present.start], ids.values].concat()))
-            .collect(),
-        expected: argmax_of(Side::Reference)
-            .filter(|(_, ids)| ids.present.start == 0)
-            .map(|(tap, ids)| (tap, ids.values))
-            .collect(),
+        tokens: port.step_ends().filter_map(tokens).collect(),
+        expected: [false, true].into_iter().filter_map(expected).collect(),
     }
 }
 

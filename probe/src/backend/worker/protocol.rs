@@ -49,8 +49,9 @@ pub struct Opening<'a> {
     /// How many values each side has of each float tap, if it has the first row.
     pub ours: BTreeMap<Tap, usize>,
     pub reference: BTreeMap<Tap, usize>,
-    /// The port's `argmax` taps, with zeros for the rows that it lacks, and the reference's where it has all rows.
-    pub chosen: BTreeMap<Tap, Vec<i64>>,
+    /// For the steps that are judged by the logits of some tokens, those of each row.
+    pub tokens: BTreeMap<Tap, Vec<Vec<i64>>>,
+    /// The reference's `argmax` taps, where it has all rows.
     pub expected: BTreeMap<Tap, Vec<i64>>,
 }
 
@@ -66,7 +67,9 @@ pub enum Request {
     /// Answered by a matrix with the margin and the flip's error of each row.
     NearTies { step: usize, mistakes: Vec<String>, draw: Draw, reach: f32 },
     /// Answered by [`Answer::Gains`], with the step's output under them as the matrix.
-    Gains { step: usize, mistakes: Vec<String>, rows: Vec<usize> },
+    Gains { step: usize, mistakes: Vec<String>, pattern: &'static str, rows: Vec<usize> },
+    /// Answered by [`Answer::Quantiser`].
+    RoundWeights { is_wanted: bool },
     /// Answered by [`Answer::Text`].
     Text { ids: Vec<i64> },
     /// Our answer to [`Answer::Fetch`]: the matrix is in the file.
@@ -93,9 +96,11 @@ pub enum Answer {
     Gains {
         site: String,
         shape: String,
+        alternatives: Vec<String>,
         values: Vec<f32>,
         matrix: [usize; 2],
     },
+    Quantiser(Option<String>),
     Text(String),
     /// The worker needs a tap of a dump before it can answer.
     Fetch {

@@ -19,7 +19,10 @@ pub fn second_look(loading: &Loading, pair: &Pair, report: &mut Report) {
     let new =
         theirs.causes.drain(..).zip(derived.details.causes.drain(..)).filter(|(_, details)| !details.taps.is_empty());
     let mut causes: Vec<_> = own.causes.iter().cloned().zip(report.details.causes.clone()).chain(new).collect();
-    if causes.len() == own.causes.len() && derived.details.step.site.is_none() {
+    if causes.len() == own.causes.len()
+        && derived.details.step.site.is_none()
+        && (own.step.is_some() || theirs.step.is_none())
+    {
         return;
     }
     causes.sort_by_key(|(_, details)| details.taps.first().copied());

@@ -114,7 +114,7 @@ pub const FAULTS: &[Fault] = &[
             usual: &[32_768.0],
             range: [1.0, 1e9],
         }),
-        forms: &[],
+        forms: &["up", "down"],
         edit: Edit::Layer(overflow),
     },
 ];
@@ -144,6 +144,7 @@ fn normalise_by_mean(layer: &mut DecoderLayer, _: Setting) -> Option<()> {
 
 /// What an equivalent model with larger activations in its MLP would give in f16.
 fn overflow(layer: &mut DecoderLayer, setting: Setting) -> Option<()> {
-    layer.mlp.up.ceiling = Some(f64::from(half::f16::MAX) / setting.number);
+    let matrix = if setting.form == "down" { &mut layer.mlp.down } else { &mut layer.mlp.up };
+    matrix.ceiling = Some(f64::from(half::f16::MAX) / setting.number);
     Some(())
 }

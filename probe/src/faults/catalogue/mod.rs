@@ -34,7 +34,7 @@ pub fn named(id: &str) -> Option<&'static Fault> {
 }
 
 impl Fault {
-    /// No replay reproduces another engine's overflow, so `--explain` names this one from NaN and Inf alone.
+    /// `--explain` names this one from where the NaN and Inf are, and not from a signature.
     pub fn is_overflow(&self) -> bool {
         self.id == "f16-overflow"
     }

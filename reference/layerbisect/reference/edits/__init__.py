@@ -49,9 +49,10 @@ def derive(
     found = [(edit, layers) for edit, layers in tried if edit]
     if not is_decoding:
         return found
-    # Decode steps are searched after a healthy prompt. Only a window or a wrap can spare that without being told to.
-    by_rows = [(edit, layers) for edit, layers in found if isinstance(edit.parameter, Rows)]
-    return by_rows + [(_only_in_decoding(edit), layers) for edit, layers in found]
+    # Decode steps are searched after a healthy prompt. A window or a wrap can spare that without being told to.
+    is_of_decoding = {edit: edit.kind.startswith(f"{_IN_DECODING}-") for edit, _ in found}
+    own = [(edit, layers) for edit, layers in found if is_of_decoding[edit] or isinstance(edit.parameter, Rows)]
+    return own + [(_only_in_decoding(edit), layers) for edit, layers in found if not is_of_decoding[edit]]
 
 
 def _only_in_decoding(edit: Edit) -> Edit:

@@ -32,6 +32,23 @@ def exchanged(parts: Any, first: int, second: int) -> list[Any]:
     return others
 
 
+def reshaped(values: Tensor, method: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    return values.reshape(getattr(values, method)(*args, **kwargs).shape)
+
+
+def tiled(values: Tensor, method: str, /, *args: Any, **kwargs: Any) -> Tensor:
+    shape = getattr(values, method)(*args, **kwargs).shape
+    return values.repeat([new // old for new, old in zip(shape, values.shape, strict=True)])
+
+
+def with_axes_in_order(values: Tensor, order: str) -> Tensor:
+    return values.permute(list(map(int, order))).reshape(values.shape)
+
+
+def mirrored(values: Tensor) -> Tensor:
+    return values.flip(list(range(values.ndim)))
+
+
 def rope_with_other_pairs(rope: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls a function that rotates its first one or two arguments, with channels paired the other way.
 

@@ -42,7 +42,8 @@ class Stage:
         while stack == "text" and (outer := places.parent.get(outer)) is not None:
             if _makes_masks(outer):  # as where a picture's rows see each other
                 self.holder = outer
-        self._outside = [module for module in self.holder.modules() if places.of[module].stack is None]
+        inside = set(self.holder.modules())
+        self._outside = [module for module, place in places.of.items() if place.stack is None and module in inside]
         self._results = 0  # how many values a layer returns; 0 for a bare tensor
 
     def rehearse(self, call: Callable[[], Any], patches: Sequence[Patch], last: int) -> dict[int, Arguments]:

@@ -10,7 +10,8 @@ from typing import Any
 
 from . import helpers
 from .code import Function, files_of, label_of
-from .edit import Fault
+from .edit import Fault, Parameter
+from .offers import Offers, Wording
 from .patches import Patches
 from .trace import Trace
 
@@ -35,11 +36,14 @@ class Traced:
     def value(self, node: ast.AST) -> Any:
         return self.values.get(label_of(node))
 
-    def detail(self, node: ast.AST, *more: str) -> str:
-        """What follows the module in a key. A file other than that of the module's class is named."""
+    def offer(
+        self, offers: Offers, wording: Wording, node: Any, *more: str, parameter: Parameter = None, **fields: Any
+    ) -> None:
+        """Offers an edit at `node`. In its key, a file other than that of the module's class is named."""
         file = self.function.file
         named = "" if file in files_of(self.module)[:1] else f"{file.stem}/"
-        return ":".join(["", named + label_of(node), *more])
+        detail, source = ":".join(["", named + label_of(node), *more]), self.function.source(node)
+        offers.add(wording, self.module, detail, parameter, source, None, **{"code": quoted(node)} | fields)
 
 
 def traced_functions(trace: Trace) -> Iterator[Traced]:
@@ -76,6 +80,10 @@ def replace_node(tree: ast.AST, old: ast.AST, new: ast.AST) -> None:
             if isinstance(value, list) and old in value:
                 value[value.index(old)] = new
                 return
+
+
+def called(node: ast.Call) -> str:
+    return ast.unparse(node.func).rpartition(".")[2]
 
 
 def quoted(node: ast.AST) -> str:

@@ -1,41 +1,36 @@
-"""Pins an error to the channels of one matrix, by fitting a gain for each of them."""
+"""Pins an error to one module, by fitting gains or offsets to the channels or the rows that pass it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..edits.places import places_of
+from ..edits.kinds.experts import mixing_weights
+from ..edits.kinds.layouts import head_width
+from ..edits.patches import named_arguments
+from ..edits.places import is_norm, places_of
 from ..errors import InputError
-from ..sites import with_first
 from .channel import Message
+from .fits import ChannelGains, ChannelOffsets, Fit, RowGains, Spot
 from .run import Mistakes
-from .shapes import groupings, in_words
+from .shapes import groupings
 from .steps import Step
 
-_MOST_MATRICES = 40  # a step with more spans several layers, and the user is told to dump those
+_MOST_SPOTS = 80  # a step with more spans several layers, and the user is told to dump those
 _FINALISTS = 3
 _GLANCE, _THOROUGH = 8, 40  # iterations
 # The outputs of one matrix are often the inputs of the next. Fits this near, in the logarithm of the loss, are a tie.
 _TIE = 0.05
+# Gains on rows can't be tested on other rows, so each must answer for this many values of the output.
+_VALUES_PER_ROW_GAIN = 8
 
-
-@dataclass(frozen=True)
-class _Fit:
-    module: Any
-    side: str  # "input" or "output"
-    groups: Tensor  # for each channel, the number of its gain
-    values: Tensor
-    loss: float = math.inf
-
-    @property
-    def gains(self) -> Tensor:
-        return self.values[self.groups]
+_Fit = TypeVar("_Fit", bound=Fit)
 
 
 class GainFitter:
@@ -43,48 +38,104 @@ class GainFitter:
 
     def __init__(self, step: Step, mistakes: Mistakes, rows: list[int]) -> None:
         self._step, self._mistakes, self._rows = step, mistakes, rows
+        if (observed := step.observed()) is None:
+            raise InputError("the port has only a part of its output")
         healthy = step.replay(mistakes, None)
-        self._wanted = step.port.rows(step.plan.tap).view(-1, healthy.shape[1])[rows].to(healthy)
+        self._wanted = observed[rows].to(healthy)
+        self._output_size = healthy.numel()
         self._errors = (self._wanted - healthy[rows]).norm(dim=1, keepdim=True)  # so that each row counts alike
 
-    def best(self) -> tuple[Message, Tensor]:
-        """What was found, and the step's output with those gains."""
-        candidates = self._candidates()
-        if not 0 < len(candidates) <= 2 * _MOST_MATRICES:
+    def best(self, pattern: str) -> tuple[Message, Tensor]:
+        """What was found, and the step's output with it. `pattern` is one of `Pattern` in explain/src/backend.rs."""
+        fits = {"channel_gains": self._channel_gains, "channel_offsets": self._offsets, "row_gains": self._row_gains}
+        passing = self._passing()
+        candidates: list[Fit] = [fit for spot, tensors in passing.items() for fit in fits[pattern](spot, tensors)]
+        if not 0 < len(candidates) <= _MOST_SPOTS:
             raise InputError("it has no matrix, or too many to try each")
         glanced = sorted((self._optimised(fit, _GLANCE) for fit in candidates), key=lambda fit: fit.loss)
-        finalists = [self._simplified(self._optimised(fit, _THOROUGH)) for fit in glanced[:_FINALISTS]]
-        fit = min(finalists, key=lambda fit: self._score(fit) - _TIE * (fit.side == "input"))
+        finalists = [self._optimised(fit, _THOROUGH) for fit in glanced[:_FINALISTS]]
+        finalists = [self._simplified(fit) if isinstance(fit, ChannelGains) else fit for fit in finalists]
+        least = min(map(self._score, finalists))
+        tied = [fit for fit in finalists if self._score(fit) <= least + _TIE]
+        fit = max(tied, key=lambda fit: list(passing).index(fit.spot))
         places = places_of(self._step.stage.model)
-        site, head = places.of[fit.module].path, getattr(places.parent.get(fit.module), "head_dim", None)
-        shape = in_words(fit.gains, f"{fit.side} channels", site, head if isinstance(head, int) else None)
-        return {"site": site, "shape": shape, "values": fit.gains.tolist()}, self._replay(fit, torch.no_grad)
+        site, head = places.of[fit.spot.module].path, head_width(places.parent.get(fit.spot.module))
+        values = fit.gains.tolist() if isinstance(fit, ChannelGains) else []
+        others = sorted({places.of[other.spot.module].path for other in tied} - {site})
+        found = {"site": site, "shape": fit.in_words(site, head), "alternatives": others, "values": values}
+        return found, self._replay(fit, torch.no_grad)
 
-    def _candidates(self) -> list[_Fit]:
-        """Each side of each matrix that the step runs, with gains of one."""
-        stage, found = self._step.stage, {}
+    def _passing(self) -> dict[Spot, list[Tensor]]:
+        """The tensors that pass each matrix and norm of the step, in the order in which they run."""
+        stage, found = self._step.stage, defaultdict(list)
 
-        def note(module: Any, args: Any, output: Any) -> None:
+        def note(module: Any, args: Any, kwargs: Any, output: Any) -> None:
             if stage.is_inside and isinstance(output, Tensor):
-                sides = {"output": output} | ({"input": args[0]} if isinstance(module, nn.Linear | Conv1D) else {})
-                found.update({(module, side): tensor.shape[-1] for side, tensor in sides.items()})
+                given = named_arguments(module, args, kwargs)
+                names = list(given)[:1] if isinstance(module, nn.Linear | Conv1D) else mixing_weights(given)
+                for name, tensor in [*((name, given[name]) for name in names), (None, output)]:
+                    found[Spot(module, name)].append(tensor)
 
         with ExitStack() as stack:
-            for module in filter(_holds_matrices, stage.model.module.modules()):
-                stack.enter_context(module.register_forward_hook(note))
+            for module in stage.model.module.modules():
+                if _holds_matrices(module) or is_norm(module):
+                    stack.enter_context(module.register_forward_hook(note, with_kwargs=True))
             self._step.rehearse()
-        return [_Fit(module, side, torch.arange(width), torch.ones(width)) for (module, side), width in found.items()]
+        return found
 
-    def _simplified(self, fit: _Fit) -> _Fit:
+    def _channel_gains(self, spot: Spot, tensors: list[Tensor]) -> Iterator[Fit]:
+        if _holds_matrices(spot.module) and (spot.argument is None or isinstance(spot.module, nn.Linear | Conv1D)):
+            yield ChannelGains(spot, torch.ones(tensors[0].shape[-1]), torch.arange(tensors[0].shape[-1]))
+
+    def _offsets(self, spot: Spot, tensors: list[Tensor]) -> Iterator[Fit]:
+        if _holds_matrices(spot.module) and spot.argument is None:
+            yield ChannelOffsets(spot, torch.zeros(tensors[0].shape[-1]), float(tensors[0].std()))
+
+    def _row_gains(self, spot: Spot, tensors: list[Tensor]) -> Iterator[Fit]:
+        parent = places_of(self._step.stage.model).parent.get(spot.module)
+        width, head = tensors[0].shape[-1], head_width(parent)
+        if spot.argument is None:
+            size, part = width, "each row's output of {site}"
+        elif not isinstance(spot.module, nn.Linear | Conv1D):
+            size, part = 1, "the weight of each expert that a row takes in {site}"
+        elif head and width % head == 0:
+            size, part = head, "each head of each row that enters {site}"
+        else:
+            return
+        # In a decode step, the calls before the last ones are the prompt's.
+        first = len(tensors) - len(self._step.stage.course.decode_ids) if self._step.plan.decode else 0
+        counts = tuple(tensor.numel() // size * (index >= first) for index, tensor in enumerate(tensors))
+        if 0 < sum(counts) * _VALUES_PER_ROW_GAIN <= self._output_size:
+            yield RowGains(spot, torch.ones(sum(counts)), counts, part)
+
+    def _simplified(self, fit: ChannelGains) -> ChannelGains:
         """The fit with as few different gains as the data call for."""
         fits = [fit]
         for groups in groupings(fit.gains):
             values = torch.stack([fit.gains[groups == group].median() for group in range(int(groups.max()) + 1)])
-            grouped = replace(fit, groups=groups, values=values)
-            fits.append(replace(grouped, loss=float(self._loss(grouped, torch.no_grad))))
-        return min((self._optimised(each, _GLANCE) for each in sorted(fits, key=self._score)[:2]), key=self._score)
+            fits.append(self._measured(replace(fit, groups=groups, values=values)))
+        best = [self._optimised(each, _GLANCE) for each in sorted(fits, key=self._score)[:2]]
+        runs = [each for each in fits if len(each.values) == 2 and int(each.groups.diff().abs().sum()) <= 2]
+        best += map(self._with_best_edges, sorted(runs, key=self._score)[:1])
+        return min(best, key=self._score)
 
-    def _score(self, fit: _Fit) -> float:
+    def _with_best_edges(self, fit: ChannelGains) -> ChannelGains:
+        """Few rows leave single gains uncertain, but still tell where a run of equal ones begins and ends."""
+        channels = torch.arange(len(fit.groups))
+        for _ in range(2):
+            fit = self._optimised(fit, _GLANCE)
+            for stride in (2**power for power in reversed(range(max(1, len(channels).bit_length() - 2)))):
+                for moves in ((stride, 0), (-stride, 0), (0, stride), (0, -stride)):
+                    inside = fit.groups.nonzero()
+                    run = (channels >= inside[0] + moves[0]) & (channels <= inside[-1] + moves[1])
+                    if run.any() and not run.all():
+                        fit = min(fit, self._measured(replace(fit, groups=run.long())), key=self._score)
+        return self._optimised(fit, _GLANCE)
+
+    def _measured(self, fit: _Fit) -> _Fit:
+        return replace(fit, loss=float(self._loss(fit, torch.no_grad)))
+
+    def _score(self, fit: Fit) -> float:
         """The Bayesian information criterion, for each value that was fitted to."""
         count = self._wanted.numel()
         return math.log(max(fit.loss, 1e-12)) + len(fit.values) * math.log(count) / count
@@ -106,21 +157,15 @@ class GainFitter:
         optimiser.step(evaluate)
         return best
 
-    def _loss(self, fit: _Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
+    def _loss(self, fit: Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
         """From the mean of the rows' norms, which a few flipped routes move less than they would a sum of squares."""
         return torch.square(((self._replay(fit, mode)[self._rows] - self._wanted) / self._errors).norm(dim=1).mean())
 
-    def _replay(self, fit: _Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
-        def scaled(tensor: Tensor) -> Tensor:
-            return tensor * fit.gains.to(tensor)
-
+    def _replay(self, fit: Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
         @contextmanager
         def applied() -> Iterator[None]:
-            if fit.side == "input":
-                hook = fit.module.register_forward_pre_hook(lambda _, args: (scaled(args[0]), *args[1:]))
-            else:
-                hook = fit.module.register_forward_hook(lambda _, __, output: with_first(output, scaled(output)))
-            with hook, self._mistakes.applied(), mode():
+            visit, stage = fit.visitor(), self._step.stage
+            with fit.spot.hook(lambda rows: visit(rows) if stage.is_inside else rows), self._mistakes.applied(), mode():
                 yield
 
         # No other replay may share this one's output of the tower.

@@ -25,6 +25,8 @@ from .stubs import Wrapper, copied, stubbable, wrapped
 from .trace import Trace
 from .weights import Weights
 
+Tokens = list[int] | list[list[int]]  # for each row
+
 _KEPT_VISION_RUNS = 8  # the exact one, and each draw
 
 
@@ -59,7 +61,7 @@ class Stage:
         self,
         plan: Plan,
         taps: Taps,
-        chosen: list[int],
+        chosen: Tokens,
         mistakes: Mistakes,
         draw: Draw | None = None,
         choices: Choices | None = None,
@@ -84,7 +86,7 @@ class _Replay:
         self.caught: list[Tensor] = []
         self.has_passed_end = False  # in the running call
 
-    def run(self, chosen: list[int], mistakes: Mistakes, draw: Draw | None, choices: Choices | None) -> Tensor:
+    def run(self, chosen: Tokens, mistakes: Mistakes, draw: Draw | None, choices: Choices | None) -> Tensor:
         stage, plan, stack = self.stage, self.plan, self.stack
         layers = [module for module, taps in stage.stubbable.items() if not self.running.isdisjoint(taps)]
         stage.weights.use(draw, [layer for layer in layers if layer is not stage.model.head], stack, self.ends_in_head)

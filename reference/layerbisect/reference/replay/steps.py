@@ -14,7 +14,7 @@ from .choices import Choice, Choices, by_row
 from .dumps import Taps
 from .noise import Draw
 from .plan import is_of_pictures, plans
-from .run import Mistakes, Stage, pixels_input
+from .run import Mistakes, Stage, Tokens, pixels_input
 
 # Two f32 runs of one step differ by about 1e-6 in a row, and by more only where the step is very steep.
 _SAME_ROW = 1e-3
@@ -43,12 +43,12 @@ class Truth:
 
 
 class Step:
-    """`chosen` are the port's tokens, if the step ends in `argmax`."""
+    """`chosen` are the port's tokens, if the step is judged by their logits. It then runs as a step to `argmax`."""
 
-    def __init__(self, tap: str, stage: Stage, port: Taps, chosen: list[int]) -> None:
-        self.stage, self.port, self.chosen = stage, port, chosen
+    def __init__(self, tap: str, stage: Stage, port: Taps, chosen: Tokens) -> None:
+        self.end, self.stage, self.port, self.chosen = tap, stage, port, chosen
         self._decode = tap.startswith("decode.")
-        self._plans = list(plans(tap, stage.trace, self._is_dumped, _first_of_each_kind(stage)))
+        self._plans = list(plans(tap_of_plan(tap, chosen), stage.trace, self._is_dumped, _first_of_each_kind(stage)))
         self.plan = self._plans[0]
         self._with_choices = lru_cache(4)(self._record_choices)
 
@@ -56,18 +56,18 @@ class Step:
     def kind(self) -> str:
         """The same for steps that run the same code on other weights."""
         part = self.plan.to.strip("0123456789").rpartition(".")[2]
-        return repr((part, self.plan.is_text, *map(_kind, self._modules())))
+        return repr((part, self.plan.is_text, *(_kind(self.stage, layer) for layer in self.modules())))
 
     def describe(self) -> Message:
         plan, model = self.plan, self.stage.model
-        start, modules = plan.start(self.stage.trace), self._modules()
+        start, modules = plan.start(self.stage.trace), self.modules()
         first = _layers_before(start, len(model.passes))
         rows = self.stage.trace.recording.size(plan.to) // self.stage.trace.recording.widths[plan.to]
         weights = sum(weight.numel() for module in modules for weight in module.parameters())
         calls = 1 + self._decode * len(self.stage.course.decode_ids)
         return {
             "from": start,
-            "to": plan.tap,
+            "to": self.end,
             "layers": [first, _layers_before(plan.to, len(model.passes))] if plan.is_text else [0, 0],
             "kind": self.kind,
             "cost": calls * _OVERHEAD + 2.0 * rows * weights,
@@ -96,19 +96,29 @@ class Step:
 
     def replay(self, mistakes: Mistakes, draw: Draw | None) -> Tensor:
         needs_choices = self._chooses and (draw is not None or mistakes == _HEALTHY)
-        return self._with_choices(mistakes, draw)[1] if needs_choices else self._run(mistakes, draw, None)
+        return self._with_choices(mistakes, draw)[1] if needs_choices else self.run(mistakes, draw, None)
+
+    def observed(self) -> Tensor | None:
+        """The port's output, if that is floats and has every row."""
+        tap, own = self.plan.tap, self.stage.trace.recording
+        if not 0 < own.size(tap) <= self.port.size(tap):
+            return None
+        return self.port.rows(tap).flatten()[: own.size(tap)].view(-1, own.widths[tap])
+
+    def forget_replays(self) -> None:
+        self._with_choices.cache_clear()
 
     def rehearse(self) -> None:
         """A healthy replay in which everything that the step depends on really runs."""
         if any(tap.startswith("vision.") for tap in self.plan.given | self.plan.layers):
             self.stage.vision_outputs.clear()
-        self._run(_HEALTHY, None, None)
+        self.run(_HEALTHY)
 
     def near_ties(self, mistakes: Mistakes, draw: Draw, reach: float) -> Tensor:
         """For each row: its smallest margin, and the norm of the error that flipping all within `reach` gives it."""
         (exact_choices, exact), (noisy_choices, _) = (self._with_choices(mistakes, each) for each in (None, draw))
         margins = [choice.margins(other) for choice, other in zip(exact_choices, noisy_choices, strict=True)]
-        flipped = self._run(mistakes, None, Choices.flipping([margin < reach for margin in margins]))
+        flipped = self.run(mistakes, None, Choices.flipping([margin < reach for margin in margins]))
         errors, prompt_rows, rows = (flipped - exact).norm(dim=1).cpu(), len(self.stage.course.prompt.ids), len(exact)
         if not self.plan.is_text:
             smallest = torch.full([rows], min(float(margin.min()) for margin in margins))
@@ -129,10 +139,11 @@ class Step:
     def _record_choices(self, mistakes: Mistakes, draw: Draw | None) -> tuple[list[Choice], Tensor]:
         """A draw of noise keeps the choices of the exact replay."""
         choices = Choices() if draw is None else Choices.keeping(self._with_choices(mistakes, None)[0])
-        rows = self._run(mistakes, draw, choices)
+        rows = self.run(mistakes, draw, choices)
         return choices.made, rows
 
-    def _run(self, mistakes: Mistakes, draw: Draw | None, choices: Choices | None) -> Tensor:
+    def run(self, mistakes: Mistakes, draw: Draw | None = None, choices: Choices | None = None) -> Tensor:
+        """A replay that is not remembered."""
         return self.stage.replay(self.plan, self.port, self.chosen, mistakes, draw, choices)
 
     def _is_dumped(self, tap: str) -> bool:
@@ -145,8 +156,12 @@ class Step:
         )
         return self.port.size(tap) == own.size(tap) and has_steps
 
-    def _modules(self) -> list[Any]:
+    def modules(self) -> list[Any]:
         return [module for module, taps in self.stage.stubbable.items() for tap in taps if tap in self.plan.layers]
+
+
+def tap_of_plan(tap: str, chosen: Tokens) -> str:
+    return tap.replace("logits", "argmax") if chosen else tap
 
 
 def _are_same(rows: Tensor, wanted: Tensor) -> bool:
@@ -160,16 +175,16 @@ def _layers_before(tap: str | None, layers: int) -> int:
     return int(tap.split(".")[1]) + 1
 
 
-def _kind(layer: Any) -> Hashable:
-    """Layers of one kind have the same classes, with weights of the same shapes."""
-    return hash((*map(type, layer.modules()), *(weight.shape for weight in layer.parameters())))
+def _kind(stage: Stage, layer: Any) -> Hashable:
+    """Layers of one kind have the same classes, with weights of the same shapes, and attend in the same way."""
+    types = getattr(stage.model.family.text_config, "layer_types", None) or []
+    attention = [kind for kind, other in zip(types, stage.model.passes, strict=False) if other is layer]
+    return hash((*map(type, layer.modules()), *(weight.shape for weight in layer.parameters()), *attention[:1]))
 
 
 @lru_cache
 def _first_of_each_kind(stage: Stage) -> list[str]:
-    """Layers that attend in different ways count as different kinds here, since their caches are."""
-    types = getattr(stage.model.family.text_config, "layer_types", None) or []
     firsts: dict[Hashable, str] = {}
     for index, layer in enumerate(stage.model.passes):
-        firsts.setdefault((_kind(layer), *types[index : index + 1]), f"layer.{index}.out")
+        firsts.setdefault(_kind(stage, layer), f"layer.{index}.out")
     return list(firsts.values())

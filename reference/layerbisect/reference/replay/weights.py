@@ -1,18 +1,20 @@
 """Gives the weights the form that a replay needs. Only the layers at hand are converted, and a few are kept."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..._precisions import PRECISIONS
+from ..matrices import quantised
 from ..model import Model
 from .noise import Draw, Noise
+from .quantisers import Quantiser
 
-_Form = torch.dtype | Draw
+_Form = torch.dtype | Draw | Quantiser
 
 
 class Weights:
@@ -25,6 +27,7 @@ class Weights:
         self._seeds = {weight: index for index, weight in enumerate(self._stored)}
         # Made now, since a hypothesis may put other modules and weights in the model.
         self._arithmetic = {precision: model.arithmetic(precision) for precision in PRECISIONS}
+        self._axes = self._arithmetic["q4"].axes
         self._of_layer = {layer: self._floats(layer.parameters()) for layer in [*model.tower, *model.layers]}
         in_layers = {weight for weights in self._of_layer.values() for weight in weights}
         self._outside = [weight for weight in self._stored if weight not in in_layers]
@@ -38,6 +41,19 @@ class Weights:
         self._kept_bytes = 0
         self._running: list[Tensor] = []  # the weights of the layer that was entered last
         self._outside_forms: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+        self.rounded: dict[Tensor, Quantiser] = {}  # those that are known to be the port's, and so get no noise
+
+    def input_width(self, weight: Tensor) -> int:
+        """Of a matrix that an engine may quantise, and 0 for any other weight."""
+        return weight.shape[self._axes[weight]] if weight in self._axes else 0
+
+    @contextmanager
+    def rounded_by(self, quantiser: Quantiser | None, matrices: Iterable[Tensor]) -> Iterator[None]:
+        before, self.rounded = self.rounded, dict.fromkeys(matrices, quantiser) if quantiser else {}
+        try:
+            yield
+        finally:
+            self.rounded = before
 
     def use(self, draw: Draw | None, layers: Iterable[Any], stack: ExitStack, with_head: bool = True) -> None:
         """Until `stack` closes, the model computes in f32 or with the noise of `draw`. Only `layers` may run."""
@@ -88,7 +104,8 @@ class Weights:
 
     def _converted(self, weight: Tensor, draw: Draw | None) -> Tensor:
         stored: Tensor = self._stored[weight]
-        form = draw if draw and self._is_quantised(weight, draw) else self._type(weight, draw)
+        form: _Form = draw if draw and self._is_quantised(weight, draw) else self._type(weight, draw)
+        form = self.rounded.get(weight, form)
         if form == stored.dtype:
             return stored
         if (weight, form) in self._kept:
@@ -99,6 +116,8 @@ class Weights:
         if isinstance(form, Draw):
             axis = self._arithmetic[form.precision].axes[weight]
             converted = form.quantised(stored, axis, self._seeds[weight]).to(self._type(weight, draw))
+        elif isinstance(form, Quantiser):
+            converted = quantised(stored, self._axes[weight], form)
         else:
             converted = stored.to(form)
         self._kept[weight, form] = converted

@@ -2,7 +2,7 @@
 
 import io
 from contextlib import redirect_stderr
-from functools import partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import torch
@@ -21,8 +21,10 @@ from .hypotheses import Hypotheses
 from .noise import Draw
 from .plan import is_of_pictures
 from .prompts import Course, courses
+from .quantisers import Quantiser
+from .recognition import recognised
 from .run import Stage
-from .steps import Step, Truth
+from .steps import Step, Truth, tap_of_plan
 from .trace import trace
 from .weights import Weights
 
@@ -72,26 +74,30 @@ class Worker:
         tower, text = courses(self._session, opening, [self._port, self._reference])
         text_stage = self._stage(text)
         tower_stage = text_stage if tower is text else self._stage(tower)
-        self.steps = []
+        self.steps: list[Step] = []
+        self._reproduces = cache(self._check)
         for tap in opening["ends"]:
             stage = tower_stage if is_of_pictures(tap) else text_stage
-            if stage and stage.trace.recording.size(tap):
-                self.steps.append(Step(tap, stage, self._port, opening["chosen"].get(tap, [])))
+            tokens = opening["tokens"].get(tap, [])
+            if stage and stage.trace.recording.size(tap_of_plan(tap, tokens)):
+                self.steps.append(Step(tap, stage, self._port, tokens))
 
     def answer(self, request: Message) -> Message:
         if request["ask"] == "text":
             known = all(0 <= token < self._session.family.vocabulary for token in request["ids"])
             return {"text": decode(self._session.family.tokenizer, request["ids"]) if known else ""}
+        if request["ask"] == "round_weights":
+            return {"quantiser": self._round_weights(request["is_wanted"])}
         step = self.steps[request["step"]]
         if request["ask"] == "check":
-            return {"reproduces": self._check(step)}
+            return {"reproduces": self._reproduces(step)}
         try:
             with blame(f"the replay of {step.plan.tap} failed"):
                 if request["ask"] == "hypotheses":
                     return {"hypotheses": self.hypotheses.of(step)}
                 mistakes = self.hypotheses.mistakes(tuple(request["mistakes"]))
                 if request["ask"] == "gains":
-                    found, rows = GainFitter(step, mistakes, request["rows"]).best()
+                    found, rows = GainFitter(step, mistakes, request["rows"]).best(request["pattern"])
                     return {"gains": found | self._matrix(rows)}
                 draw = request["draw"] and Draw(**request["draw"])
                 if request["ask"] == "near_ties":
@@ -103,9 +109,24 @@ class Worker:
     def _stage(self, course: Course | None) -> Stage | None:
         if course is None:
             return None
-        model, keeps_logits = self._session.model, any(tap.endswith("logits") for tap in self._opening["ends"])
+        model, opening = self._session.model, self._opening
+        keeps_logits = any(tap.endswith("logits") and tap not in opening["tokens"] for tap in opening["ends"])
         with blame(f"{self._opening['model']}: its forward failed"):
             return Stage(model, self._weights, course, trace(model, self._weights, course, keeps_logits))
+
+    def _round_weights(self, is_wanted: bool) -> str | None:
+        found = self._recognised if is_wanted else None
+        self._weights.rounded = dict.fromkeys(found[1], found[0]) if found else {}
+        for step in self.steps:
+            step.forget_replays()
+        return found[0].name if found else None
+
+    @cached_property
+    def _recognised(self) -> tuple[Quantiser, set[Tensor]] | None:
+        """Every step is checked first, since the reference's weights are not rounded."""
+        steps = [step for step in self.steps if step.plan.is_text and self._reproduces(step)]
+        with blame("the replays with rounded weights failed"):
+            return recognised(step for step in steps if not step.plan.decode)
 
     def _check(self, step: Step) -> bool:
         """The reference says nothing about other ids or positions than its own, nor about tokens that it wasn't fed."""

@@ -4,9 +4,40 @@ from collections.abc import Callable
 
 from ..edit import Fault
 from ..patches import Patches
-from . import attention, chunks, config, experts, expressions, inputs, layouts, lines, modules, user, weights
+from . import (
+    attention,
+    caches,
+    chunks,
+    config,
+    experts,
+    expressions,
+    indexing,
+    inputs,
+    layouts,
+    lines,
+    modules,
+    norms,
+    positions,
+    user,
+    weights,
+)
 
-_DERIVED = (config, lines, expressions, attention, inputs, chunks, experts, modules, weights, layouts)
+_DERIVED = (
+    config,
+    lines,
+    expressions,
+    indexing,
+    attention,
+    inputs,
+    positions,
+    caches,
+    chunks,
+    experts,
+    modules,
+    norms,
+    weights,
+    layouts,
+)
 OFFERS = [part.offer for part in _DERIVED]
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
     kind: make for part in (user, *_DERIVED) for kind, make in part.MAKERS.items()

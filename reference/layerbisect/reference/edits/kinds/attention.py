@@ -77,6 +77,9 @@ _TILED = Wording(
 _NO_SINKS = Wording(
     "sinks-ignored", _RANK, "ignores the attention sinks of {site}", "Add each head's sink to the softmax of {site}."
 )
+_ADDED_NORM = Wording(
+    "qk-norm-added", _RANK + 4, "normalises the queries and keys of {site}", "Use no norm on the q and k of {site}."
+)
 _LATE_NORM = Wording(
     "norm-after-rope",
     _RANK + 4,
@@ -104,6 +107,8 @@ def offer(offers: Offers) -> None:
         norms = [offers.trace.calls[norm] for norm in _head_norms(module) if norm in offers.trace.calls]
         if [norm.output.shape[-1] for norm in norms] == [width, width]:
             offers.add(_LATE_NORM, module)
+        if not any(map(is_norm, module.children())):
+            offers.add(_ADDED_NORM, module)
 
 
 def _head_norms(attention: Any) -> list[Any]:
@@ -183,11 +188,20 @@ def _normalise_late(patches: Patches, fault: Fault) -> None:
             patches.wrap(norm, lambda _, rows: rows)
 
 
+def _add_norm(patches: Patches, fault: Fault) -> None:
+    def normalised(heads: Tensor) -> Tensor:
+        return torch.nn.functional.rms_norm(heads, heads.shape[-1:], eps=1e-6)
+
+    fault.no_value()
+    _edit_calls(patches, fault, lambda call: replace(call, query=normalised(call.query), key=normalised(call.key)))
+
+
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
     **{mask.wording.kind: partial(_change_mask, mask) for mask in _MASKS},
     _SCALE.kind: _scale,
     _CAP.kind: _cap,
     _TILED.kind: _tile,
     _NO_SINKS.kind: _ignore_sinks,
+    _ADDED_NORM.kind: _add_norm,
     _LATE_NORM.kind: _normalise_late,
 }

@@ -155,6 +155,8 @@ def _other_words(offers: Offers, setting: Setting) -> list[str]:
             return [word for word in ACTIVATIONS if word != value]
         files = files_of(configured(offers.trace.model)) + files_of(offers.trace.model.decoder)
         return sorted({word for file in files for word in compared_words(file, name)} - {value})
+    if type(value) is int and name.endswith("_layer"):  # as which of a tower's layers gives the image rows
+        return [str(value + 1), str(value - 1)]
     if type(value) is int and (_COUNTS.search(name) or _SIZES.search(name)):
         return [str(value // 2), str(value * 2)] if value > 16 else list(other_counts(value).names)
     if not isinstance(value, list | tuple) or not value or not all(type(item) in (int, float, str) for item in value):

@@ -63,6 +63,12 @@ def _routing(tensors: dict[str, tuple[Any, bool]]) -> tuple[str, str] | None:
     return None
 
 
+def mixing_weights(arguments: dict[str, Any]) -> list[str]:
+    """The name of the argument that mixes a module's experts, if it has one."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    return list((_routing({name: (each.shape, each.is_floating_point()) for name, each in tensors.items()}) or ())[1:])
+
+
 def _edit_mix(module: Any, edit: Any, otherwise: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     given = {name: value for name, value in named_arguments(module, args, kwargs).items() if isinstance(value, Tensor)}
     if names := _routing({name: (value.shape, value.is_floating_point()) for name, value in given.items()}):

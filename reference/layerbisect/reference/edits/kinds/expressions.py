@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from ..code import Function, helper_call, label_of
-from ..edit import Choice, Fault, Parameter, Plainness, scale_around
+from ..edit import Choice, Fault, Plainness, scale_around
 from ..helpers import FUNCTIONS
 from ..offers import Offers, Wording
 from ..patches import Patches
-from ..rewrites import Rewrite, Traced, quoted, replace_node, rewrite, traced_functions
+from ..rewrites import Rewrite, Traced, called, quoted, replace_node, rewrite, traced_functions
 from ..trace import Seen, could_replace, is_float
 
 _SKIP = Wording(
@@ -58,17 +58,10 @@ def offer(offers: Offers) -> None:
                 if is_float(value):
                     _offer_operation(offers, traced, node)
                 if isinstance(node, ast.Call) and _is_rope(traced, node):
-                    _add(offers, _PAIRING, traced, node, code=quoted(node.func))
+                    traced.offer(offers, _PAIRING, node, code=quoted(node.func))
                 _offer_other_operands(offers, traced, node)
             elif isinstance(node, ast.AugAssign) and is_float(value.get(ast.unparse(node.target))):
                 _offer_constant(offers, traced, node.value)
-
-
-def _add(
-    offers: Offers, wording: Wording, traced: Traced, node: Any, *more: str, parameter: Parameter = None, **fields: Any
-) -> None:
-    detail, source = traced.detail(node, *more), traced.function.source(node)
-    offers.add(wording, traced.module, detail, parameter, source, None, **{"code": quoted(node)} | fields)
 
 
 def _offer_operation(offers: Offers, traced: Traced, node: ast.BinOp | ast.UnaryOp | ast.Call) -> None:
@@ -77,22 +70,22 @@ def _offer_operation(offers: Offers, traced: Traced, node: ast.BinOp | ast.Unary
         return
     if isinstance(node, ast.Call):
         # A module's own edits say it better.
-        if _KEEP_VALUES.fullmatch(_called(node)) or isinstance(traced.value(node.func), nn.Module):
+        if _KEEP_VALUES.fullmatch(called(node)) or isinstance(traced.value(node.func), nn.Module):
             return
         tensors = [name for name, operand in operands.items() if isinstance(traced.value(operand), Seen)]
-        if tensors and _called(node) in {*_GATES, "gelu"}:
-            others = [name for name in (ACTIVATIONS if "lu" in _called(node) else _GATES) if name != _called(node)]
-            _add(offers, _FUNCTION, traced, node, tensors[0], parameter=Choice(tuple(others)))
+        if tensors and called(node) in {*_GATES, "gelu"}:
+            others = [name for name in (ACTIVATIONS if "lu" in called(node) else _GATES) if name != called(node)]
+            traced.offer(offers, _FUNCTION, node, tensors[0], parameter=Choice(tuple(others)))
     for name, operand in operands.items():
         value = traced.value(operand)
         if could_replace(value, result) and not _is_whole_line(traced, node, operand):
-            _add(offers, _SKIP, traced, node, name, kept=quoted(operand))
+            traced.offer(offers, _SKIP, node, name, kept=quoted(operand))
         if isinstance(node, ast.BinOp) or isinstance(value, float):
             _offer_constant(offers, traced, operand)
     is_sum = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
     if is_sum and all(could_replace(traced.value(operand), result) for operand in operands.values()):
         for operand in operands.values():
-            _add(offers, _TERM, traced, operand, parameter=scale_around(1.0), whole=quoted(node))
+            traced.offer(offers, _TERM, operand, parameter=scale_around(1.0), whole=quoted(node))
 
 
 def _offer_constant(offers: Offers, traced: Traced, node: ast.expr) -> None:
@@ -100,7 +93,7 @@ def _offer_constant(offers: Offers, traced: Traced, node: ast.expr) -> None:
     value = traced.value(node)
     is_attribute = isinstance(node, ast.Attribute) and type(vars(traced.module).get(node.attr)) is float
     if type(value) in (int, float) and 0 < abs(value) < 1e30 and not is_attribute:
-        _add(offers, _CONSTANT, traced, node, parameter=scale_around(value), healthy=f"{value:.6g}")
+        traced.offer(offers, _CONSTANT, node, parameter=scale_around(value), healthy=f"{value:.6g}")
 
 
 def _is_whole_line(traced: Traced, node: ast.expr, operand: ast.expr) -> bool:
@@ -115,7 +108,7 @@ def _offer_other_operands(offers: Offers, traced: Traced, node: ast.BinOp | ast.
     result = traced.value(node)
     if not is_float(result[0] if isinstance(result, tuple) and result else result):
         return
-    if isinstance(node, ast.Call) and _KEEP_VALUES.fullmatch(_called(node)):
+    if isinstance(node, ast.Call) and _KEEP_VALUES.fullmatch(called(node)):
         return
     lines = [int(label) for label in traced.values if label.isdigit() and int(label) <= node.lineno]
     variables = traced.values[str(max(lines))] if lines else {}
@@ -123,19 +116,15 @@ def _offer_other_operands(offers: Offers, traced: Traced, node: ast.BinOp | ast.
         if isinstance(operand, ast.Name):
             others = {value: name for name, value in variables.items() if could_replace(value, traced.value(operand))}
             for other in sorted(set(others.values()) - set(map(ast.unparse, _operands(node).values()))):
-                _add(offers, _OPERAND, traced, operand, other, other=other, whole=quoted(node))
+                traced.offer(offers, _OPERAND, operand, other, other=other, whole=quoted(node))
 
 
 def _is_rope(traced: Traced, node: ast.Call) -> bool:
     result = traced.value(node)
     rotated = result[0] if isinstance(result, tuple) and len(result) == 2 else result
     takes_tables = len(node.args) + len(node.keywords) > (2 if isinstance(result, tuple) else 1)
-    is_named = re.search("rotary|rope", _called(node)) is not None
+    is_named = re.search("rotary|rope", called(node)) is not None
     return is_named and takes_tables and bool(node.args) and could_replace(traced.value(node.args[0]), rotated)
-
-
-def _called(node: ast.Call) -> str:
-    return ast.unparse(node.func).rpartition(".")[2]
 
 
 def _operands(node: ast.AST) -> dict[str, ast.expr]:

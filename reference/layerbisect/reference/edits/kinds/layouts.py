@@ -45,8 +45,8 @@ def offer(offers: Offers) -> None:
         for name, weight in weights_of(module):
             is_table = isinstance(module, nn.Embedding | nn.Conv1d) or module is offers.trace.model.head
             if weight.ndim in (2, 3) and "bias" not in name and not is_table:
-                _offer_fused(offers, module, name, weight, _head_width(parent))
-        if module in offers.trace.attention and _head_width(module) and _queries_and_keys(module):
+                _offer_fused(offers, module, name, weight, head_width(parent))
+        if module in offers.trace.attention and head_width(module) and _queries_and_keys(module):
             offers.add(_PERMUTED, module, "", Choice(_PERMUTATIONS))
 
 
@@ -66,7 +66,7 @@ def _output_axis(module: Any) -> int:
     return -1 if getattr(module, "is_transposed", False) or type(module).__name__ == "Conv1D" else -2
 
 
-def _head_width(attention: Any) -> int | None:
+def head_width(attention: Any) -> int | None:
     widths = (getattr(attention, name, None) for name in ("head_dim", "head_size", "attention_head_size"))
     return next((width for width in widths if isinstance(width, int)), None)
 
@@ -107,7 +107,7 @@ def _regroup(patches: Patches, fault: Fault) -> None:
 def _permute_heads(patches: Patches, fault: Fault) -> None:
     to_neighbours = fault.choice(_PERMUTATIONS) == _PERMUTATIONS[0]
     for attention in patches.places.find(fault, fault.target):
-        width = _head_width(attention)
+        width = head_width(attention)
         if not width or not _queries_and_keys(attention):
             raise fault.error(f"{fault.target!r} is no attention with projections of its own for queries and keys")
         shape = (-1, 2, width // 2) if to_neighbours else (-1, width // 2, 2)

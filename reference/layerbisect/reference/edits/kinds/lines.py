@@ -36,29 +36,31 @@ def offer(offers: Offers) -> None:
             ran = [statement for statement in block if label_of(statement) in traced.values]
             for index, statement in enumerate(ran):
                 _offer_statement(offers, traced, statement)
-                for later in _could_come_first(traced, statement, ran[index + 1 :])[:_MAX_DELAYS]:
-                    _add(offers, _DELAY, traced, statement, label_of(later), later=quoted(later))
+                inner = _unwrapped(statement)
+                for later in _could_come_first(traced, inner, ran[index + 1 :])[:_MAX_DELAYS]:
+                    traced.offer(offers, _DELAY, statement, label_of(later), code=quoted(inner), later=quoted(later))
 
 
-def _add(offers: Offers, wording: Wording, traced: Traced, statement: ast.stmt, *more: str, **fields: Any) -> None:
-    detail, source = traced.detail(statement, *more), traced.function.source(statement)
-    offers.add(wording, traced.module, detail, None, source, code=quoted(statement), **fields)
+def _unwrapped(statement: ast.stmt) -> ast.stmt:
+    """An `if` around one statement moves as that statement does."""
+    is_wrapper = isinstance(statement, ast.If) and len(statement.body) == 1 and not statement.orelse
+    return statement.body[0] if isinstance(statement, ast.If) and is_wrapper else statement
 
 
 def _offer_statement(offers: Offers, traced: Traced, statement: ast.stmt) -> None:
     called = getattr(getattr(statement, "value", None), "func", None)
     is_module = called is not None and isinstance(traced.value(called), nn.Module)  # its own edits say it better
     if _updates(traced, statement) and not is_module:
-        _add(offers, _SKIP, traced, statement)
+        traced.offer(offers, _SKIP, statement)
         if isinstance(statement, ast.AugAssign) or _written(statement) & _read(statement):
-            _add(offers, _REPEAT, traced, statement)
+            traced.offer(offers, _REPEAT, statement)
     if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Tuple):
         parts = traced.value(statement.value)
         if isinstance(parts, tuple) and len(parts) == len(target.elts):
             for first, second in itertools.combinations(range(len(parts)), 2):
                 if could_replace(parts[first], parts[second]):
                     names = {"first": ast.unparse(target.elts[first]), "second": ast.unparse(target.elts[second])}
-                    _add(offers, _EXCHANGE, traced, statement, f"{first}-{second}", **names)
+                    traced.offer(offers, _EXCHANGE, statement, f"{first}-{second}", **names)
 
 
 def _updates(traced: Traced, statement: ast.stmt) -> bool:
@@ -95,7 +97,7 @@ def is_cast(node: ast.expr) -> bool:
 
 def _could_come_first(traced: Traced, statement: ast.stmt, following: list[ast.stmt]) -> list[ast.stmt]:
     """The later statements that a port could run before this one, with another result."""
-    if not isinstance(statement, ast.Assign | ast.AugAssign):
+    if not isinstance(statement, ast.Assign | ast.AugAssign) or label_of(statement) not in traced.values:
         return []
     is_copy = isinstance(statement.value, ast.Name) and is_float(traced.value(statement.value))
     is_update = _updates(traced, statement)
@@ -156,7 +158,7 @@ def _exchange(_: ast.AST, statement: ast.Assign, first: int, second: int) -> Non
 def _make(patches: Patches, fault: Fault) -> None:
     def plan(function: Function, node: Any, more: str) -> Rewrite | None:
         label = label_of(node)
-        if not isinstance(node, ast.Assign | ast.AugAssign | ast.Expr):
+        if not isinstance(node, ast.Assign | ast.AugAssign | ast.Expr | ast.If):
             return None
         if fault.kind == _DELAY.kind:
             blocks = [list(map(label_of, block)) for block in blocks_in(function.tree) if node in block]

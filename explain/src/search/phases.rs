@@ -1,0 +1,41 @@
+//! Joins what was found in the decode steps to a prompt in which nothing was.
+
+use super::extent::{Extent, Finding};
+use super::order::{Findings, Tie};
+use crate::hypothesis::{Candidate, Candidates};
+use crate::proof::thresholds::RIVAL_ODDS;
+use crate::residuals::{Noise, Residuals};
+
+/// The search of the prompt may have missed a faint mistake. So one that was found in decode steps is said to be in
+/// those alone only if the prompt speaks against it.
+pub fn joined(residuals: &Residuals, prompt: Findings, mut decode: Findings) -> Findings {
+    let offered = residuals.replays.hypotheses(if decode.named.is_empty() { &[] } else { &prompt.examined });
+    for finding in std::mem::take(&mut decode.named) {
+        let key = finding.candidate.hypothesis.unrestricted.as_ref();
+        let Some(twin) = offered.iter().find(|scoped| Some(&scoped.hypothesis.key) == key) else {
+            decode.named.push(finding);
+            continue;
+        };
+        let candidate = Candidate { hypothesis: twin.hypothesis.clone(), ..finding.candidate.clone() };
+        let (everywhere, others) = (Candidates::of(&candidate), Candidates::HEALTHY);
+        let mut steps = prompt.examined.clone();
+        steps.retain(|&step| !residuals.replays.acting_in(step, &everywhere).0.is_empty());
+        let projection = residuals.project(&steps, &everywhere, others, Noise::Healthy);
+        match projection.log_odds() {
+            odds if odds <= -RIVAL_ODDS || projection.is_blank() => decode.named.push(finding),
+            RIVAL_ODDS.. => {
+                let extent = Extent { residuals, among: &prompt.examined, others };
+                decode.named.push(extent.of(&Finding { candidate, steps }));
+            }
+            _ => {
+                let hypotheses = vec![candidate.hypothesis, finding.candidate.hypothesis];
+                decode.tie = Some(Tie { hypotheses, first_step: finding.steps[0] });
+            }
+        }
+    }
+    Findings {
+        examined: [prompt.examined, decode.examined].concat(),
+        not_reproduced: [prompt.not_reproduced, decode.not_reproduced].concat(),
+        ..decode
+    }
+}

@@ -1,0 +1,210 @@
+"""Rope tables or position embeddings that are made for the wrong positions, or laid out in another way."""
+
+import re
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..edit import Choice, Fault, Offset, Parameter, Plainness, Rows, Scale, scale_around
+from ..offers import Offers, Wording
+from ..patches import Patches, named_arguments, with_arguments
+from ..places import Places, is_rotary
+from ..rehearsal import SideInputs
+
+_FIX = "Give {site} the positions that the model uses. They may be right in the dump, and wrong where they are used."
+
+
+@dataclass(frozen=True)
+class _Rule:
+    wording: Wording
+    parameter: Parameter
+    move: Callable[[Tensor, Any], Tensor]  # (positions, value)
+    needs_planes: bool = False  # only for a rope with a position on each of several axes
+
+
+def _rule(kind: str, what: str, parameter: Parameter, move: Any, needs_planes: bool = False) -> _Rule:
+    return _Rule(Wording(f"positions-{kind}", Plainness.MODULE + 6, what, _FIX), parameter, move, needs_planes)
+
+
+def _counting(positions: Tensor, _: None) -> Tensor:
+    return (positions[..., :1] + torch.arange(positions.shape[-1], device=positions.device)).expand_as(positions)
+
+
+@dataclass
+class _AfterPrompt:
+    """Moves the positions of decode steps, so that they go on from `start(rows of the prompt)`."""
+
+    start: Callable[[int], int]
+    shift: int = 0
+
+    def __call__(self, positions: Tensor, _: None) -> Tensor:
+        if positions.min() > 0:
+            return positions + self.shift
+        self.shift = self.start(positions.shape[-1]) - int(positions.max()) - 1
+        return positions
+
+
+def _in_decoding(kind: str, what: str, start: Callable[[int], int], needs_planes: bool = False) -> _Rule:
+    wording = Wording(f"decode-positions-{kind}", Plainness.MODULE + 4, what, _FIX)
+    return _Rule(wording, None, _AfterPrompt(start), needs_planes)
+
+
+_SCALED = _rule("scaled", "multiplies the positions by {value} in {site}", scale_around(1.0, 0.25, 0.125), torch.mul)
+_SHIFTED = _rule("shifted", "adds {value} to the positions in {site}", Offset(), torch.add)
+_RULES = [
+    _SCALED,
+    _SHIFTED,
+    _rule("wrapped", "restarts the positions at 0 every {value} rows in {site}", Rows(), torch.remainder),
+    _rule("restarted", "restarts the positions once, at {value}, in {site}", Rows(), lambda p, n: p - n * (p >= n)),
+    _rule("stuck", "stops counting positions at {value} in {site}", Rows(), lambda p, n: p.clamp(max=n)),
+    _rule("gap", "skips position {value} in {site}", Rows(), lambda p, n: p + (p >= n)),
+    _rule("negated", "turns the other way in {site}, as with negative positions", None, lambda p, _: -p),
+    _in_decoding("restarted", "counts the decode steps from 0 in {site}", lambda _: 0),
+    _in_decoding("by-row", "gives a decode step its row for a position in {site}", lambda rows: rows, True),
+    _rule("flat", "counts a picture's rows like text in {site}", None, _counting, True),
+    _rule(
+        "one-axis", "uses the first axis' position for all axes in {site}", None, lambda p, _: p[:1].expand_as(p), True
+    ),
+    _rule(
+        "transposed", "exchanges height and width in {site}", None, lambda p, _: p[[*range(len(p) - 2), -1, -2]], True
+    ),
+]
+_LAYOUT = Wording(
+    "rope-table-layout",
+    Plainness.MODULE + 6,
+    "lays out the rope's cos and sin for the other pairing of channels than it rotates",
+    "Repeat the frequencies as the rotation pairs the channels: in neighbours (2i, 2i+1), or in halves (i, i+n/2).",
+)
+_AXES = Wording(
+    "rope-axes",
+    Plainness.MODULE + 6,
+    "gives the rope's frequencies to time, height and width {value}",
+    "Assign the frequencies to the axes as the model's rope does with `mrope_section`.",
+)
+_AXIS_ORDERS = ("in-sections", "in-turns")
+
+
+def offer(offers: Offers) -> None:
+    trace, places = offers.trace, offers.places
+    for module in trace.calls:
+        place = places.of[module]
+        if _is_position_table(places, module):
+            _offer_rules(offers, module, [rule for rule in _RULES if rule is not _SCALED and not rule.needs_planes])
+        if place.stack is None or place.layer is None or place.path:
+            continue
+        if place.stack == "text" and _rotaries(offers.trace.model) and module in trace.layers_with_rope:
+            has_planes = any(hasattr(rotary, "mrope_section") for rotary in _rotaries(trace.model))
+            # A rope sees only distances, so a shift of all rows changes nothing.
+            rules = [rule for rule in _RULES if rule is not _SHIFTED or offers.is_decoding]
+            rules = [rule for rule in rules if has_planes or not rule.needs_planes]
+            _offer_rules(offers, module, rules, site="the layer's rope")
+            offers.add(_LAYOUT, module)
+            if has_planes:
+                offers.add(_AXES, module, "", Choice(_AXIS_ORDERS))
+
+
+def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{site}") -> None:
+    for rule in rules:
+        if isinstance(rule.move, _AfterPrompt) and not offers.is_decoding:
+            continue
+        what, fix = (text.replace("{site}", site) for text in (rule.wording.what, rule.wording.fix))
+        offers.add(replace(rule.wording, what=what, fix=fix), module, "", rule.parameter)
+
+
+def _is_position_table(places: Places, module: Any) -> bool:
+    return isinstance(module, nn.Embedding) and re.search("pos|wpe", places.of[module].path) is not None
+
+
+def _rotaries(model: Any) -> list[Any]:
+    return [module for module in model.decoder.modules() if is_rotary(module)]
+
+
+def _move(rule: _Rule, patches: Patches, fault: Fault) -> None:
+    value: float | None = None
+    if rule.parameter is None:
+        fault.no_value()
+    elif isinstance(rule.parameter, Scale):
+        value = fault.number()
+    else:
+        value = fault.whole(1) if isinstance(rule.parameter, Rows) else fault.whole()
+
+    move = copy(rule.move)  # it may remember the prompt
+
+    def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = named_arguments(module, args, kwargs)
+        name = "position_ids" if given.get("position_ids") is not None else "input"
+        if name in given and (given[name].ndim == 3 or not rule.needs_planes):
+            moved = move(given[name], value)
+            if isinstance(module, nn.Embedding):
+                moved = moved.long().clamp(0, module.num_embeddings - 1)
+            args, kwargs = with_arguments(module, args, kwargs, {name: moved})
+        return forward(*args, **kwargs)
+
+    _wrap_position_users(patches, fault, around)
+
+
+def _with_other_layout(_: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A table holds each frequency twice: in neighbouring channels, or once in each half."""
+
+    def rearranged(table: Tensor) -> Tensor:
+        is_in_halves = torch.equal(*table.chunk(2, -1))
+        return table.unflatten(-1, (2, -1) if is_in_halves else (-1, 2)).mT.flatten(-2)
+
+    return tuple(map(rearranged, forward(*args, **kwargs)))
+
+
+def _with_other_axes(in_turns: bool, rotary: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes the tables for each axis alone, and picks the axis of each frequency anew."""
+    planes, counts = named_arguments(rotary, args, kwargs)["position_ids"], torch.tensor(rotary.mrope_section)
+    calls = [with_arguments(rotary, args, kwargs, {"position_ids": plane.expand_as(planes)}) for plane in planes]
+    tables = [torch.stack(each, -1) for each in zip(*(forward(*call[0], **call[1]) for call in calls), strict=True)]
+    axes, index = torch.arange(len(counts)).repeat_interleave(counts), torch.arange(int(counts.sum()))
+    if in_turns:
+        axes = torch.where(index // len(counts) < counts[index % len(counts)], index % len(counts), 0)
+    axes = axes.repeat(2) if torch.equal(*tables[0].chunk(2, -2)) else axes.repeat_interleave(2)
+    return tuple(table[..., torch.arange(len(axes)), axes] for table in tables)
+
+
+def _lay_out_tables(patches: Patches, fault: Fault) -> None:
+    fault.no_value()
+    _wrap_position_users(patches, fault, _with_other_layout)
+
+
+def _assign_axes(patches: Patches, fault: Fault) -> None:
+    in_turns = fault.choice(_AXIS_ORDERS) == _AXIS_ORDERS[1]
+    _wrap_position_users(patches, fault, partial(_with_other_axes, in_turns))
+
+
+def _wrap_position_users(patches: Patches, fault: Fault, around: Callable[..., Any]) -> None:
+    def wrap_all(modules: list[Any], patches: Patches) -> None:
+        for module in modules:
+            patches.wrap(module, partial(around, module))
+
+    places, modules = patches.places, patches.places.find(fault, fault.target)
+    if _is_position_table(places, modules[0]):
+        wrap_all(modules, patches)
+    elif fault.target != "layer" or not (rotaries := _shared_and_own_rotaries(patches, modules)):
+        raise fault.error("wants `layer` in a model with a rope, or a table of position embeddings")
+    elif fault.layers is None:
+        wrap_all(rotaries[0] + rotaries[1], patches)
+    else:
+        wrap_all(rotaries[1], patches)
+        patches.part(SideInputs).edit(modules, partial(wrap_all, rotaries[0]))
+
+
+def _shared_and_own_rotaries(patches: Patches, layers: list[Any]) -> tuple[list[Any], list[Any]] | None:
+    shared = [module for module in _rotaries(patches.model) if patches.places.of[module].stack is None]
+    own = [module for layer in layers for module in layer.modules() if is_rotary(module)]
+    return (shared, own) if shared or own else None
+
+
+MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
+    **{rule.wording.kind: partial(_move, rule) for rule in _RULES},
+    _LAYOUT.kind: _lay_out_tables,
+    _AXES.kind: _assign_axes,
+}

@@ -1,0 +1,96 @@
+"""Free numbers that are put into a replay, to see whether the error lies where they are."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..edits.patches import named_arguments, with_arguments
+from ..sites import with_first
+from .shapes import in_words
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A module's output, or one of its arguments."""
+
+    module: Any
+    argument: str | None = None
+
+    def hook(self, visit: Callable[[Tensor], Tensor]) -> AbstractContextManager[Any]:
+        def before(module: Any, args: Any, kwargs: Any) -> Any:
+            name = self.argument or ""
+            return with_arguments(module, args, kwargs, {name: visit(named_arguments(module, args, kwargs)[name])})
+
+        handle: AbstractContextManager[Any]
+        if self.argument is None:
+            handle = self.module.register_forward_hook(lambda _, __, output: with_first(output, visit(output)))
+        else:
+            handle = self.module.register_forward_pre_hook(before, with_kwargs=True)
+        return handle
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    spot: Spot
+    values: Tensor
+    loss: float = field(default=math.inf, kw_only=True)
+
+    def visitor(self) -> Callable[[Tensor], Tensor]:
+        """What one replay does to each tensor that passes the spot."""
+        raise NotImplementedError
+
+    def in_words(self, site: str, head: int | None) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelGains(Fit):
+    groups: Tensor  # for each channel, the number of its gain
+
+    @property
+    def gains(self) -> Tensor:
+        return self.values[self.groups]
+
+    def visitor(self) -> Callable[[Tensor], Tensor]:
+        return lambda tensor: tensor * self.gains.to(tensor)
+
+    def in_words(self, site: str, head: int | None) -> str:
+        return in_words(self.gains, f"{'input' if self.spot.argument else 'output'} channels", site, head)
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelOffsets(Fit):
+    unit: float  # the size of a typical value at the spot
+
+    def visitor(self) -> Callable[[Tensor], Tensor]:
+        return lambda tensor: tensor + self.unit * self.values.to(tensor)
+
+    def in_words(self, site: str, head: int | None) -> str:
+        return f"the same vector is added to each row's output of `{site}`, as a wrong bias would"
+
+
+@dataclass(frozen=True, eq=False)
+class RowGains(Fit):
+    """A gain for each row, or for each of its heads or experts."""
+
+    counts: tuple[int, ...]  # how many of the values each call takes
+    part: str  # what has one gain
+
+    def visitor(self) -> Callable[[Tensor], Tensor]:
+        parts, numbers = self.values.split(self.counts), count()
+
+        def visit(tensor: Tensor) -> Tensor:
+            gains = parts[next(numbers)].to(tensor)
+            return (tensor.reshape(len(gains), -1) * gains[:, None]).view(tensor.shape) if len(gains) else tensor
+
+        return visit
+
+    def in_words(self, site: str, head: int | None) -> str:
+        low, high = torch.quantile(self.values, torch.tensor([0.02, 0.98]))
+        return f"{self.part.format(site=f'`{site}`')} has its own scale, mostly from {low:.2g} to {high:.2g}"

@@ -1,0 +1,72 @@
+"""Recognises a simple quantiser from the port's dump, so that replays can use the port's very weights.
+
+Rounding errors are as good as random, so no bug and no other quantiser makes the same ones.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from ..edits.places import places_of
+from .quantisers import QUANTISERS, Quantiser
+from .run import Mistakes
+from .steps import Step
+
+# A like quantiser makes a share of the same errors, and the right one all of them.
+_LEAST_SIZE = 0.85
+
+
+def recognised(steps: Iterable[Step]) -> tuple[Quantiser, set[Tensor]] | None:
+    """The quantiser, and the matrices that show its errors. Engines may give some more bits, or leave them alone."""
+    trials = [trial for trial in map(_Trial, steps) if trial.roles and trial.wanted is not None]
+    if not trials:
+        return None
+    # A bug hides the rounding least in the step with the least error.
+    quietest = min(trials, key=lambda trial: trial.loss(None, set()))
+    quantiser = min(QUANTISERS, key=lambda quantiser: quietest.loss(quantiser, quietest.all_that_fit(quantiser)))
+    if quietest.size(quantiser, quietest.showing(quantiser)) < _LEAST_SIZE:
+        return None
+    return quantiser, {weight for trial in trials for weight in trial.showing(quantiser)}
+
+
+class _Trial:
+    def __init__(self, step: Step) -> None:
+        self._step, self._weights = step, step.stage.weights
+        # The matrices of the step's layers, by their names within a layer.
+        self.roles: dict[str, set[Tensor]] = defaultdict(set)
+        for layer in step.modules():
+            for name, weight in layer.named_parameters():
+                if self._weights.input_width(weight) and places_of(step.stage.model).of[layer].stack == "text":
+                    self.roles[".".join(part for part in name.split(".") if not part.isdigit())].add(weight)
+        self.wanted = step.observed() if self.roles else None
+
+    def all_that_fit(self, quantiser: Quantiser) -> set[Tensor]:
+        matrices = {weight for role in self.roles.values() for weight in role}
+        return {weight for weight in matrices if quantiser.fits(self._weights.input_width(weight))}
+
+    def showing(self, quantiser: Quantiser) -> set[Tensor]:
+        """The matrices whose rounding brings the replay nearer to the port."""
+        kept = self.all_that_fit(quantiser)
+        loss = self.loss(quantiser, kept)
+        for role in self.roles.values():
+            if role & kept and (without := self.loss(quantiser, kept - role)) <= loss:
+                kept, loss = kept - role, without
+        return kept
+
+    def loss(self, quantiser: Quantiser | None, matrices: set[Tensor]) -> float:
+        """The mean logarithm of the rows' relative errors, which a few flipped routes hardly move."""
+        assert self.wanted is not None
+        errors = (self.wanted - self._replay(quantiser, matrices)).norm(dim=1) / self.wanted.norm(dim=1)
+        return float(errors.clamp(1e-6, 1e6).log().nan_to_num().mean())
+
+    def size(self, quantiser: Quantiser, matrices: set[Tensor]) -> float:
+        """How much of the rounding's effect the typical row of the port has."""
+        assert self.wanted is not None
+        exact = self._replay(None, set())
+        effect = self._replay(quantiser, matrices) - exact
+        return float((((self.wanted - exact) * effect).sum(1) / effect.square().sum(1)).nan_to_num().median())
+
+    def _replay(self, quantiser: Quantiser | None, matrices: set[Tensor]) -> Tensor:
+        with self._weights.rounded_by(quantiser, matrices):
+            return self._step.run(Mistakes()).cpu()

@@ -1,0 +1,105 @@
+"""Bugs of kernels and caches, and bugs under the noise of 4 bits."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from support import Dump
+
+
+def explained_step(subject, model, folder):
+    report = subject.explain(subject.dump(model, folder))
+    assert report["causes"] == []
+    return report["step"]
+
+
+def test_a_mistake_in_some_rows_is_found_on_those_rows(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+
+    def relu_in_last_tile(_, args, output):
+        return torch.cat([output[:, :32], args[0][:, 32:].relu()], 1)
+
+    model.model.layers[1].mlp.act_fn.register_forward_hook(relu_in_last_tile)
+    step = explained_step(subject, model, tmp_path)
+    assert "from row 32 on" in step["summary"] and step["site"].startswith("mlp") and "uses relu" in step["shape"]
+
+
+def test_wrong_softmax_sums_are_pinned_to_the_heads(tiny, tmp_path):
+    subject = tiny("mistral")
+    model, random = subject.load(), torch.Generator().manual_seed(0)
+    attention = model.model.layers[2].self_attn
+
+    def rescale(_, args):
+        heads = args[0].unflatten(-1, (-1, attention.head_dim))
+        return (heads * (0.5 + torch.rand(*heads.shape[:-1], 1, generator=random)).to(heads)).flatten(-2)
+
+    attention.o_proj.register_forward_pre_hook(rescale)
+    step = explained_step(subject, model, tmp_path)
+    assert step["site"] == "self_attn.o_proj" and step["shape"].startswith("each head of each row")
+
+
+def test_a_stray_bias_is_pinned_to_its_matrix(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+    bias = torch.randn(model.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda _, __, rows: rows + 0.1 * bias.to(rows))
+    step = explained_step(subject, model, tmp_path)
+    assert step["site"].startswith("self_attn.") and "the same vector is added" in step["shape"]
+
+
+def test_a_state_that_the_prompt_never_hands_over_is_named(tiny, tmp_path):
+    subject = tiny("mamba2")
+    model = subject.load()
+
+    def forget(_, args, output):
+        if args[0].shape[1] > 1:
+            output.cache.layers[1].recurrent_states[0].zero_()
+
+    model.register_forward_hook(forget)
+    [cause] = subject.explain(subject.dump(model, tmp_path))["causes"]
+    assert cause["reproduce"][-1] == "decode-cache-unfilled:layer:recurrent_states@1"
+
+
+def test_a_forgotten_transposition_is_named(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+    attention = model.model.layers[1].self_attn
+
+    def scrambled(_, __, rows):
+        """After the model's own view and transposition, these are the rows merely reshaped."""
+        return rows.view(1, -1, rows.shape[1], attention.head_dim).transpose(1, 2).reshape(rows.shape)
+
+    attention.v_proj.register_forward_hook(scrambled)
+    [cause] = subject.explain(subject.dump(model, tmp_path))["causes"]
+    assert (cause["id"], cause["layers"]) == ("axes-reshaped", [1]) and "v_proj" in cause["source"]["text"]
+
+
+@pytest.mark.parametrize("factor", [1, 1.17])
+def test_a_simple_quantiser_is_recognised_and_hides_no_faint_bug(tiny, tmp_path, factor):
+    """The weights are rounded by llama.cpp's own Python, and one kind of matrix gets more bits, as there."""
+    subject = tiny("mistral")
+    model = subject.load(dtype=torch.float32)
+    for name, weight in model.model.layers.named_parameters():
+        if weight.ndim == 2:
+            kind = gguf.GGMLQuantizationType.Q8_0 if "v_proj" in name else gguf.GGMLQuantizationType.Q4_0
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+    model.model.layers[2].self_attn.scaling *= factor
+    report = subject.explain(subject.dump(model, tmp_path), "--precision", "q4", expect=int(factor != 1))
+    assert any("4 bits as in Q4_0, in blocks of 32" in notice for notice in report["notices"])
+    assert [cause["layers"] for cause in report["causes"]] == [[2]] * (factor != 1)
+    if factor != 1:
+        assert "No dump can tell it from a mistake in" in report["cause"]["evidence"]
+
+
+def test_the_search_runs_on_log_probabilities_alone(tiny, tmp_path):
+    subject = tiny("granite")
+    ids = Dump(subject.ref)["ids"]
+    best = (
+        subject.load(residual_multiplier=0.73)(torch.tensor(ids).long()[None]).logits[0].float().log_softmax(-1).topk(8)
+    )
+    ids.tofile(tmp_path / "ids.i32")
+    best.indices.numpy().astype(np.int32).tofile(tmp_path / "topk.ids.i32")
+    best.values.numpy().tofile(tmp_path / "topk.logits.f32")
+    report = subject.explain(tmp_path, "--precision", "bf16")
+    assert (report["tap"], report["cause"]["value"]) == ("logits", pytest.approx(0.73, rel=0.05))
