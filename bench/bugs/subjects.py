@@ -18,6 +18,11 @@ _PICTURE = (112, 168)  # wider than one window of Qwen2.5-VL's tower
 _GROUPED = {"num_key_value_heads": 2}
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1 + 0.002 * pair for pair in range(16)],
+    "long_factor": [64.8 ** (pair / 15) for pair in range(16)],
+}
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 # What the published checkpoints have and the default configs lack. Lengths shrink with the prompt, as windows do.
@@ -25,6 +30,11 @@ _AS_PUBLISHED: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"rope_parameters": _YARN | {_TRAINED_LENGTH: 128}, "max_position_embeddings": 40 * 128},
     "gemma3": {"text_config": {"rope_parameters": {"full_attention": {"rope_type": "linear", "factor": 8.0}}}},
     "llama": _GROUPED | {"rope_parameters": _LLAMA3 | {_TRAINED_LENGTH: 128}},
+    "olmo3": {
+        "rope_parameters": {"full_attention": {"rope_type": "yarn", "factor": 8.0, _TRAINED_LENGTH: 128}},
+        "max_position_embeddings": 8 * 128,
+    },
+    "phi3": {"rope_parameters": _LONGROPE | {_TRAINED_LENGTH: 128}, _TRAINED_LENGTH: 128},
     "qwen2": _GROUPED,
     "qwen3": _GROUPED,
 }
