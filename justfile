@@ -21,7 +21,7 @@ build:
 # Run the tests that need no download; arguments go to pytest
 test *args: build
     cargo test --release --locked --workspace
-    pytest -m "not real" "$@"
+    OMP_NUM_THREADS=1 pytest -m "not real" --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
 
 # Run the tests on real weights and engines, which need micromamba, chromium and ffmpeg; arguments go to pytest
 test-real *args: build

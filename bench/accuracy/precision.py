@@ -26,9 +26,8 @@ def converted(model: Any, precision: str) -> Any:
     for weight in model.parameters():  # not the buffers: from_pretrained keeps the rope's frequencies in f32 too
         if precision == "bf16" or weight not in in_text:
             weight.data = weight.data.bfloat16()
-    quantisers = {"q8": partial(affine, levels=255), "q4": partial(affine, levels=15), "q4-searched": _searched}
-    if precision in quantisers:
-        quantise(text, quantisers[precision], in_8_bits)
+    if precision in _QUANTISERS:
+        quantise(text, _QUANTISERS[precision], in_8_bits)
     return model
 
 
@@ -62,14 +61,14 @@ def _matrices(module: nn.Module) -> dict[Tensor, Tensor]:
 
 def affine(weights: Tensor, levels: int, block: int = _BLOCK) -> Tensor:
     """Even steps from each block's least to its greatest weight, as in Q4_1 and MLX. Our floors use Q8_0 and Q4_0."""
-    blocks = weights.unflatten(-1, (-1, block))
+    blocks = torch.unflatten(weights, -1, (-1, block))
     least, greatest = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
     step = ((greatest - least) / levels).clamp(min=1e-20)
     return (blocks - least).div_(step).round_().mul_(step).add_(least).flatten(-2)
 
 
 def _searched(weights: Tensor) -> Tensor:
-    """4 bits with each block's range fitted by least squares, as in the K-quants. No simple rule gives these weights."""
+    """4 bits with each block's range fitted by least squares, as in the K-quants. No simple rule gives these."""
     blocks = weights.reshape(len(weights), -1, _BLOCK)
     mean, lowest, highest = (of(blocks, -1, keepdim=True) for of in (torch.mean, torch.amin, torch.amax))
     step = ((highest - lowest) / 15.7).clamp(min=1e-20)
@@ -87,3 +86,10 @@ def in_8_bits(rows: Tensor) -> Tensor:
     blocks = rows.unflatten(-1, (-1, _BLOCK))
     step = (blocks.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-20)
     return torch.round(blocks / step).mul_(step).flatten(-2)
+
+
+_QUANTISERS: dict[str, Rounding] = {
+    "q8": partial(affine, levels=255),
+    "q4": partial(affine, levels=15),
+    "q4-searched": _searched,
+}

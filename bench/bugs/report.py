@@ -19,8 +19,10 @@ hub id below is a published checkpoint, and every other model is a tiny random o
 after the search was finished.
 
 Each port runs a prompt of 50 to 90 tokens, with a picture if it takes one, and {steps} decode steps: in torch's bf16
-kernels, and with 4-bit weights (`q4`). It dumps its inputs, each layer's output, `final_norm` and `argmax`, and
-`probe --explain` is told only the precision. A crash or a timeout is a miss.
+kernels, and with two kinds of 4-bit weights. `q4` rounds as Q4_1 does, which `--explain`
+[recognises](explain.md#precision). `q4-searched` fits each block's range as the K-quants do, which it can't. A port
+dumps its inputs, each layer's output, `final_norm` and `argmax`, and `probe --explain` is told only the precision. A
+crash or a timeout is a miss.
 
 - The **first tap** is the first in which the same port, run in f32, has a row off by more than 1e-4.
 - A bug is **named** if the causes' `reproduce` flags, run in f32 on another prompt, make {share:.0%} of its squared

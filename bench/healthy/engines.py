@@ -35,7 +35,7 @@ def load(checkpoint: Path, engine: str) -> Any:
     if model.dtype != torch.float32:
         for module in model.modules():
             if isinstance(module, nn.Linear | Conv1D):
-                module.forward = partial(_summed_in_f32, module)
+                vars(module)["forward"] = partial(_summed_in_f32, module)
     return model
 
 
@@ -43,8 +43,8 @@ def cache(model: Any, engine: str) -> Any:
     rounding = _CACHES.get(engine, lambda values: values)
 
     class Rounded(DynamicCache):
-        def update(self, keys: Tensor, values: Tensor, *others: Any, **named: Any) -> Any:
-            keys, values = (rounding(each.float()).type_as(each) for each in (keys, values))
+        def update(self, key_states: Tensor, value_states: Tensor, *others: Any, **named: Any) -> Any:
+            keys, values = (rounding(each.float()).type_as(each) for each in (key_states, value_states))
             return super().update(keys, values, *others, **named)
 
     return Rounded(config=model.config)

@@ -1,4 +1,4 @@
-"""Writes a checkpoint as llama.cpp's files, since its packages come without the converter.
+"""Writes a checkpoint as llama.cpp's files, with no download, and with mistakes where a test wants them.
 
 This shares nothing with the code behind --weights, and the real tests show that llama.cpp runs what it writes.
 """

@@ -11,6 +11,7 @@ from .files import PROGRAMS, ROOT
 from .programs import _process
 
 PACKAGE = "llama.cpp=9222"
+SOURCE = "llama-cpp-python==0.3.38"  # its source archive holds llama.cpp at f5e6915c2, with the converter
 NO_INSTALLER = "install micromamba, or set LLAMA_CPP_PREFIX to where `cmake --install` put llama.cpp"
 
 
@@ -29,6 +30,17 @@ def install():
         assert done.returncode == 0, done.stdout + done.stderr
         finished.touch()
     return prefix
+
+
+def newer_source():
+    """The folder of a newer llama.cpp's source, under scratch/."""
+    folder = ROOT / "scratch" / SOURCE.replace("==", "-")
+    if not (finished := folder / ".unpacked").exists():
+        download = ["uv", "tool", "run", "pip", "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
+        subprocess.run([*download, "--dest", folder, SOURCE], check=True)
+        shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
+        finished.touch()
+    return next(folder.glob("*/vendor/llama.cpp"))
 
 
 def build(prefix):

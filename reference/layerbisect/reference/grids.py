@@ -45,7 +45,7 @@ class Grid:
         """A short last block is padded with zeros, which change no scale."""
         size = self.block or values.shape[-1]
         short = -values.shape[-1] % size
-        return (functional.pad(values, (0, short)) if short else values).float().unflatten(-1, (-1, size))
+        return torch.unflatten((functional.pad(values, (0, short)) if short else values).float(), -1, (-1, size))
 
     def _step(self, blocks: Tensor) -> Tensor:
         return blocks.new_tensor(self.step) if self.step else blocks.abs().amax(-1, keepdim=True) / self.levels

@@ -33,7 +33,7 @@ def matrices(module: nn.Module, hidden_size: int) -> dict[Tensor, int]:
 def projector(model: nn.Module, others: Set[Tensor]) -> dict[Tensor, int]:
     """The input axis of each matrix between the tower and the text model. `others` are the weights of those two."""
     linears = {part.weight for part in model.modules() if isinstance(part, nn.Linear)}
-    axes = {}
+    axes: dict[Tensor, int] = {}
     for name, weight in model.named_parameters():
         axis = -1 if weight in linears else _BARE_AXES.get(name.rpartition(".")[2])
         if axis and weight.ndim == 2 and weight not in others and not _NO_PROJECTOR.search(name):

@@ -1,4 +1,4 @@
-"""Quantises a checkpoint with each real tool, into a folder each, and saves the logits that the tool's own code gives."""
+"""Quantises a checkpoint with each real tool, into a folder each, and saves the logits of the tool's own code."""
 
 import runpy
 import sys

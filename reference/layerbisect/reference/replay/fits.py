@@ -27,12 +27,10 @@ class Spot:
             name = self.argument or ""
             return with_arguments(module, args, kwargs, {name: visit(named_arguments(module, args, kwargs)[name])})
 
-        handle: AbstractContextManager[Any]
+        module: nn.Module = self.module
         if self.argument is None:
-            handle = self.module.register_forward_hook(lambda _, __, output: with_first(output, visit(output)))
-        else:
-            handle = self.module.register_forward_pre_hook(before, with_kwargs=True)
-        return handle
+            return module.register_forward_hook(lambda _, __, output: with_first(output, visit(output)))
+        return module.register_forward_pre_hook(before, with_kwargs=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,8 +77,7 @@ def check(entry: Entry, slot: Slot, changes: list[Change], head_size: int | None
     )
     is_turned = found != wanted and len(wanted) > 1 and found == [*wanted[:-2], wanted[-1], wanted[-2]]
     if found != wanted and not is_padded and not is_turned:
-        problem = f"has shape {list(entry.shape)}, where the checkpoint has {list(shape)}"
-        return Outcome(entry, None, problem, fits=False)
+        return Outcome(entry, None, f"has shape {list(entry.shape)}, where the checkpoint has {list(shape)}", False)
     stored = entry.read().reshape(found)
     if is_padded and found != wanted:
         stored = torch.cat([stored[: wanted[0]], slot.values[found[0] :].float()])

@@ -115,7 +115,7 @@ class _Pool:
         return alike[~is_past_a_gap]
 
     def _filled(self, places: Tensor) -> Tensor:
-        """A row of zeros points nowhere, and a wrong one elsewhere. Each takes the free place beside its neighbour's."""
+        """A row of zeros points nowhere, and a wrong one elsewhere. Each takes the place beside its neighbour's."""
         lost = (places < 0).nonzero().flatten().tolist()
         for rows, side in ((lost, 1), (lost[::-1], -1)):
             for row in rows:

@@ -59,8 +59,8 @@ def _offer_statement(offers: Offers, traced: Traced, statement: ast.stmt) -> Non
         if isinstance(parts, tuple) and len(parts) == len(target.elts):
             for first, second in itertools.combinations(range(len(parts)), 2):
                 if could_replace(parts[first], parts[second]):
-                    names = {"first": ast.unparse(target.elts[first]), "second": ast.unparse(target.elts[second])}
-                    traced.offer(offers, _EXCHANGE, statement, f"{first}-{second}", **names)
+                    one, other = ast.unparse(target.elts[first]), ast.unparse(target.elts[second])
+                    traced.offer(offers, _EXCHANGE, statement, f"{first}-{second}", first=one, second=other)
 
 
 def _updates(traced: Traced, statement: ast.stmt) -> bool:

@@ -31,7 +31,7 @@ def offer(offers: Offers) -> None:
     loose = [module for module, place in places.of.items() if place.stack is None and is_norm(module)]
     for module, call in calls.items():
         given = next(iter(call.arguments.values()), None)
-        if not is_float(given) or is_norm(module):
+        if given is None or not is_float(given) or is_norm(module):
             continue
         for norm in filter(is_norm, calls):
             if calls[norm].output == given and places.parent.get(norm) is places.parent.get(module):

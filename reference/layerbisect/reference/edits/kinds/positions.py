@@ -153,7 +153,7 @@ def _with_other_layout(_: Any, forward: Any, /, *args: Any, **kwargs: Any) -> An
 
     def rearranged(table: Tensor) -> Tensor:
         is_in_halves = torch.equal(*table.chunk(2, -1))
-        return table.unflatten(-1, (2, -1) if is_in_halves else (-1, 2)).mT.flatten(-2)
+        return torch.unflatten(table, -1, (2, -1) if is_in_halves else (-1, 2)).mT.flatten(-2)
 
     return tuple(map(rearranged, forward(*args, **kwargs)))
 

@@ -34,6 +34,6 @@ def _dequantise(shards: Shards, parts: list[str], block: int, bits: int, mode: s
     except ImportError as error:
         raise InputError(f"{shards.folder}: MLX is needed to read it; run pip install 'layerbisect[mlx]'") from error
     stored = [shards[part] for part in parts if part in shards]
-    arrays = [mx.array((part.float() if part.is_floating_point() else part).numpy()) for part in stored]
-    values = mx.dequantize(*arrays, group_size=block, bits=bits, mode=mode, stream=mx.cpu)
+    packed, scales, *biases = (mx.array((own.float() if own.is_floating_point() else own).numpy()) for own in stored)
+    values = mx.dequantize(packed, scales, biases[0] if biases else None, block, bits, mode, stream=mx.cpu)
     return torch.from_numpy(np.array(values.astype(mx.float32, stream=mx.cpu)))

@@ -61,7 +61,7 @@ def _gptq(
 def _awq(shards: Shards, parts: list[str], shape: tuple[int, int], bits: int, block: int) -> Tensor:
     def unpacked(name: str) -> Tensor:
         levels: Tensor = unpack_from_int32(packed := shards[name], bits, torch.Size([len(packed), shape[1]]))
-        return levels.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1).float()
+        return torch.unflatten(levels, 1, (-1, 8))[..., _AWQ_ORDER].flatten(1).float()
 
     groups = torch.arange(shape[0]) // block
     return ((unpacked(parts[0]) - unpacked(parts[1])[groups]) * shards[parts[2]].float()[groups]).T
