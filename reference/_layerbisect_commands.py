@@ -70,7 +70,8 @@ def _run(name: str, arguments: Sequence[str]) -> int:
     if name == "reference":
         from layerbisect.reference.cli import main as reference
 
-        return reference(arguments)
+        sys.argv[1:] = arguments
+        return reference()
     packaged = _HERE / "layerbisect" / "bin"
     is_checkout = not packaged.is_dir()
     program = (_HERE.parent / "target" / "release" if is_checkout else packaged) / name

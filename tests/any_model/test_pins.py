@@ -102,4 +102,6 @@ def test_the_search_runs_on_log_probabilities_alone(tiny, tmp_path):
     best.indices.numpy().astype(np.int32).tofile(tmp_path / "topk.ids.i32")
     best.values.numpy().tofile(tmp_path / "topk.logits.f32")
     report = subject.explain(tmp_path, "--precision", "bf16")
-    assert (report["tap"], report["cause"]["value"]) == ("logits", pytest.approx(0.73, rel=0.05))
+    # The norms make scaling each block down the same function as scaling the embedding up.
+    factor = report["cause"]["value"] ** (-1 if "embedding_multiplier" in report["cause"]["what"] else 1)
+    assert (report["tap"], factor) == ("logits", pytest.approx(0.73, rel=0.05))

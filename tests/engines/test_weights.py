@@ -166,7 +166,8 @@ def test_safetensors_of_dequantised_weights(tmp_path):
 
 
 def test_a_model_past_the_budget(tmp_path):
-    model, file = MODELS / "minicpmv4_6", write_model(MODELS / "minicpmv4_6", tmp_path / "model.gguf", "Q4_0")
+    """Its matrices are kept in f16, which rounds those of Q8_0. Q4_0's would fit exactly."""
+    model, file = MODELS / "minicpmv4_6", write_model(MODELS / "minicpmv4_6", tmp_path / "model.gguf", "Q8_0")
     reference(model, *QUICK, "--weights", file, "--floor", "none", "--dump", tmp_path / "whole")
     assert run_both(tmp_path, model, [file], "--weight-budget", 1) == []
     assert 0 < row_errors(Dump(tmp_path / "whole")["final_norm"], Dump(tmp_path / "ref")["final_norm"]).max() < 5e-3

@@ -128,17 +128,20 @@ def test_a_soft_cap_does_not_pass_for_a_wrong_scale_in_heavy_noise(scored, catal
     assert named(explained) == []
 
 
-def scored_alone(folder, seed, model, name, precision, view="default"):
+def scored_alone(folder, seed, model, name, precision, view="default", programs=PROGRAMS):
     made = make(folder, seed, PROGRAMS / "probe", [model], [precision], lambda it: it.name == name)
-    [result] = score(folder, [case for case in made.cases if case.view == view], PROGRAMS)
+    [result] = score(folder, [case for case in made.cases if case.view == view], programs)
     return result
 
 
-def test_a_faint_soft_cap_is_located_and_only_likened_to_a_scale(tmp_path):
+def test_a_faint_soft_cap_is_only_likened_to_a_scale_until_the_worker_names_it(tmp_path, catalogue_alone):
     """With this seed, a scale of 0.8 fits every row within the noise."""
-    result = scored_alone(tmp_path, 5, "minicpmv4_7", "scores-soft-capped", "q4")
-    explained = result.answers["explain"]
-    assert (explained.code, explained.tap, named(explained)) == (1, result.case.first_tap, [])
+    for programs, names in (catalogue_alone, []), (PROGRAMS, ["attention-capped"]):
+        result = scored_alone(
+            tmp_path / str(len(names)), 5, "minicpmv4_7", "scores-soft-capped", "q4", programs=programs
+        )
+        explained = result.answers["explain"]
+        assert (explained.code, explained.tap, named(explained)) == (1, result.case.first_tap, names)
 
 
 def test_an_overflow_that_has_spread_to_every_row_gets_no_other_name(tmp_path):

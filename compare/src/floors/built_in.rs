@@ -3,8 +3,8 @@
 
 use layerbisect_dump::{Part, Precision, Site, Spread, Tap};
 
-use super::{combine, scaled};
-use crate::{FloorSource, Pair, TapFloor};
+use super::{Floors, combine, scaled};
+use crate::{FloorSource, TapFloor};
 
 /// Assumed where the dumps don't show how deep the model is.
 const DEPTH: usize = 32;
@@ -22,13 +22,15 @@ pub(super) fn one_rounding(precision: Precision, rows: usize) -> Spread {
 }
 
 /// `bf16` is the tap's measured bf16 floor, which shows how much this model amplifies rounding.
-pub(super) fn floor(pair: &Pair, tap: Tap, precision: Precision, bf16: Option<TapFloor>) -> TapFloor {
+pub(super) fn floor(floors: &Floors, tap: Tap, precision: Precision, bf16: Option<TapFloor>) -> TapFloor {
     let like_bf16 =
         |factor| bf16.map(|bf16| TapFloor { source: FloorSource::BuiltIn, ..bf16.map(|own| scaled(own, factor)) });
     if precision.is_quantised() && !tap.site.is_per_token() {
-        return like_bf16(1.0).unwrap_or_else(|| guess(pair, tap, Precision::Bf16)).adding(projector(precision));
+        return like_bf16(1.0)
+            .unwrap_or_else(|| guess(floors, tap, Precision::Bf16))
+            .adding(projector(floors, precision));
     }
-    let guess = guess(pair, tap, precision);
+    let guess = guess(floors, tap, precision);
     match precision {
         Precision::F32 => like_bf16(1.0 / 4096.0).unwrap_or(guess),
         // Three more bits, less a margin for engines that also sum in f16.
@@ -40,22 +42,22 @@ pub(super) fn floor(pair: &Pair, tap: Tap, precision: Precision, bf16: Option<Ta
     }
 }
 
-fn guess(pair: &Pair, tap: Tap, precision: Precision) -> TapFloor {
+fn guess(floors: &Floors, tap: Tap, precision: Precision) -> TapFloor {
     let tower = |site| heavy_tailed(first_layer(precision.min(Precision::Bf16)) * growth(site));
     if !tap.site.is_per_token() {
         return TapFloor::new(tower(tap.site), tower(tap.site), FloorSource::BuiltIn);
     }
     let text = heavy_tailed(first_layer(precision) * growth(tap.site));
-    let pooled = combine(tower(Site::Pooled), projector(precision), f64::hypot);
+    let pooled = combine(tower(Site::Pooled), projector(floors, precision), f64::hypot);
     let image = combine(text, pooled, f64::hypot);
-    let sees_picture = pair.layout().has_picture() && tap.site != Site::Embed;
+    let sees_picture = floors.pair.layout().has_picture() && tap.site != Site::Embed;
     let after_image = if sees_picture { combine(text, scaled(pooled, 0.5), f64::hypot) } else { text };
     TapFloor { text, image, after_image, source: FloorSource::BuiltIn }
 }
 
 /// What quantising the projector adds to the tower's error. Its few matrices add as much as a layer's do.
-fn projector(precision: Precision) -> Spread {
-    heavy_tailed(if precision.is_quantised() { first_layer(precision) } else { 0.0 })
+fn projector(floors: &Floors, precision: Precision) -> Spread {
+    heavy_tailed(if precision.is_quantised() && !floors.spares_projector { first_layer(precision) } else { 0.0 })
 }
 
 fn heavy_tailed(median: f64) -> Spread {

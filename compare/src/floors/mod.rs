@@ -9,6 +9,9 @@ use layerbisect_dump::{ArgmaxFloor, Dtype, Floor, Precision, RowFloor, Site, Spr
 use crate::measure::{Measure, Measured};
 use crate::{FloorSource, Pair, PrecisionSource, RowKind, TapFloor, spread};
 
+/// One port's 16-bit rounding is rarely more than this many times another's.
+const SAME_ROUNDING: f64 = 1.25;
+
 impl TapFloor {
     /// Adds error that comes in through the pictures. It can't reach the text before them.
     pub(crate) fn carrying(self, carried: Spread) -> Self {
@@ -45,9 +48,33 @@ pub(crate) struct Floors<'a> {
     pub source: PrecisionSource,
     /// What the floors of float taps are floors of.
     pub measure: Measure,
+    /// Whether the port's image rows show that it has not quantised its projector.
+    pub spares_projector: bool,
 }
 
-impl Floors<'_> {
+impl<'a> Floors<'a> {
+    pub fn new(
+        pair: &'a Pair,
+        measured: &Measured,
+        healthy: Option<&'a Measured>,
+        (precision, source): (Precision, PrecisionSource),
+    ) -> Self {
+        let floors = Self { pair, healthy, precision, source, measure: Measure::Rows, spares_projector: false };
+        let precision =
+            floors.precision_of_healthy_dump().filter(|_| source == PrecisionSource::Assumed).unwrap_or(precision);
+        Self { precision, spares_projector: floors.has_16_bit_image_rows(measured), ..floors }
+    }
+
+    fn has_16_bit_image_rows(&self, measured: &Measured) -> bool {
+        [Site::Pooled, Site::Embed].map(Tap::from).into_iter().any(|tap| {
+            let errors = measured.floats.get(&tap).map_or(&[][..], |errors| &errors.relative);
+            let is_image = |&row: &usize| self.pair.layout().kind(tap, row) == RowKind::Image;
+            let errors: Vec<f32> = (0..errors.len()).filter(is_image).map(|row| errors[row]).collect();
+            let floor = Self { precision: Precision::Bf16, healthy: None, ..*self }.float_tap(tap);
+            !errors.is_empty() && spread(errors).median <= SAME_ROUNDING * floor.image.median
+        })
+    }
+
     pub fn of(self, measure: Measure) -> Self {
         Self { measure, ..self }
     }
@@ -89,7 +116,7 @@ impl Floors<'_> {
 
     /// The measured flips of the prompt's `argmax`.
     pub fn argmax(&self) -> Option<ArgmaxFloor> {
-        let measured = || match self.pair.reference.manifest()?.floor(self.precision, Site::Argmax.into())? {
+        let measured = || match *self.pair.reference.manifest()?.floors.get(&self.run(self.precision))?.get("argmax")? {
             Floor::Argmax(floor) => Some(floor),
             Floor::Rows(_) => None,
         };
@@ -116,7 +143,8 @@ impl Floors<'_> {
 
     /// Quantised engines keep the tower in 16 bits, but not always the projector.
     pub fn precision_at(&self, tap: Tap) -> Precision {
-        let is_quantised = tap.site.is_per_token() || matches!(tap.site, Site::Pooled | Site::Deepstack(_));
+        let is_projected = matches!(tap.site, Site::Pooled | Site::Deepstack(_));
+        let is_quantised = tap.site.is_per_token() || is_projected && !self.spares_projector;
         if is_quantised { self.precision } else { self.precision.min(Precision::Bf16) }
     }
 
@@ -128,10 +156,17 @@ impl Floors<'_> {
             // Logits are as noisy as the head's input, and a few of them vary more from row to row.
             None if bf16.is_none() && matches!(self.measure, Measure::BestLogits { .. }) => {
                 let input = self.of(Measure::Rows).of_precision(Site::FinalNorm.tap(tap.decode), precision);
-                built_in::floor(self.pair, tap, precision, None).at_least(input.map(|own| scaled(own, 2.0)))
+                built_in::floor(self, tap, precision, None).at_least(input.map(|own| scaled(own, 2.0)))
             }
-            None => built_in::floor(self.pair, tap, precision, bf16),
+            None => built_in::floor(self, tap, precision, bf16),
         }
+    }
+
+    /// The name of the reference's run at this precision that is most like the port.
+    fn run(&self, precision: Precision) -> String {
+        let spared = format!("{precision}+16-bit-projector");
+        let is_measured = self.pair.reference.manifest().is_some_and(|manifest| manifest.floors.contains_key(&spared));
+        if self.spares_projector && is_measured { spared } else { precision.to_string() }
     }
 
     /// What the reference's manifest gives for one of its runs.
@@ -152,7 +187,7 @@ impl Floors<'_> {
 
     fn measured(&self, tap: Tap, precision: Precision) -> Option<TapFloor> {
         with_prompt_floor(tap, |tap| {
-            let RowFloor { all, text, image } = self.stated(precision.name(), tap)?;
+            let RowFloor { all, text, image } = self.stated(&self.run(precision), tap)?;
             let (text, image) = text.zip(image).filter(|_| self.pair.layout().has_picture()).unwrap_or((all, all));
             Some(TapFloor::new(text, image, FloorSource::Measured))
         })

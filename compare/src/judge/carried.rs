@@ -6,6 +6,7 @@
 use layerbisect_dump::{Precision, Site, Spread, Tap};
 
 use crate::floors::{Floors, scaled};
+use crate::measure::Measure;
 use crate::{RowKind, Status, TapFloor, TapReport, spread};
 
 /// How much larger than in the pixels the error may be in a port that passes.
@@ -23,58 +24,56 @@ const GROSS: f64 = 0.5;
 pub(super) struct Carried {
     /// None if the pixels are the reference's.
     of_pixels: Option<Spread>,
-    /// The most that it can have grown to, as a multiple of a tap's bf16 floor. Each picture tap can only lower this.
+    /// The most that it can have grown to, as a multiple of a tap's bf16 floor. Each tap can only lower this.
     reach: f64,
-    /// Whether the rows that enter the text model were within their own floors. None until some were seen.
-    has_faded: Option<bool>,
-    has_left_doubt: bool,
 }
 
 impl Carried {
     pub fn from_pixels(error: Spread) -> Self {
-        Self { of_pixels: Some(error), reach: FASTER_FROM_PIXELS * error.median / BF16_PIXELS, ..Self::default() }
+        Self { of_pixels: Some(error), reach: FASTER_FROM_PIXELS * error.median / BF16_PIXELS }
     }
 
     /// Judges a float tap by `against`, with the floor that the pixels leave it.
     pub fn judge(&mut self, floors: Floors, tap: Tap, against: impl Fn(TapFloor) -> TapReport) -> TapReport {
         let own = floors.float_tap(tap);
-        let unaided = against(own);
-        if self.of_pixels.is_none() {
-            return unaided;
-        }
+        let Some(allowed) = self.allowed(floors, tap) else { return against(own) };
+        let mut report = against(own.carrying(allowed));
         let is_image = |&row: &usize| floors.pair.layout().kind(tap, row) == RowKind::Image;
-        let image = spread((0..unaided.errors.len()).filter(is_image).map(|row| unaided.errors[row]));
-        let is_fine_unaided = unaided.status != Status::Diverged;
-        let mut report = self.allowed(tap).map_or(unaided, |allowed| against(own.carrying(allowed)));
+        let image = spread((0..report.errors.len()).filter(is_image).map(|row| report.errors[row]));
         if report.status == Status::Diverged
             && image.median < GROSS
             && against(own.carrying(self.most(floors, tap))).status != Status::Diverged
         {
-            (report.status, self.has_left_doubt) = (Status::Unclear, true);
+            report.status = Status::Unclear;
         }
-
-        if !tap.decode && tap.site <= Site::Embed && image.max > 0.0 {
-            if !tap.site.is_branch() {
-                let (own, bf16) = (own.image, at_bf16(floors, tap));
-                let beyond = |of: fn(Spread) -> f64| (of(image).powi(2) - of(own).powi(2)).max(0.0).sqrt() / of(bf16);
-                self.reach = self.reach.min(FASTER * beyond(|rows| rows.median).max(beyond(|rows| rows.p90)));
-            }
-            if tap.site >= Site::Pooled {
-                self.has_faded = Some(is_fine_unaided && self.has_faded != Some(false));
-            }
+        if floors.measure == Measure::Rows && !tap.decode && !tap.site.is_branch() && image.max > 0.0 {
+            let (own, bf16) = (own.image, at_bf16(floors, tap));
+            let beyond = |of: fn(Spread) -> f64| (of(image).powi(2) - of(own).powi(2)).max(0.0).sqrt() / of(bf16);
+            self.reach = self.reach.min(FASTER * beyond(|rows| rows.median).max(beyond(|rows| rows.p90)));
         }
         report
     }
 
-    /// What the choices of tokens may carry. After an unclear tap the port can't pass, and they are not to blame.
-    pub fn at_head(&self, floors: Floors) -> Option<Spread> {
-        let tap = Site::FinalNorm.into();
-        if self.has_left_doubt { Some(self.most(floors, tap)) } else { self.allowed(tap) }
+    /// Judges choices of tokens by `against`, which takes the error that the pixels bring to the head.
+    pub fn judge_choices(
+        &self,
+        floors: Floors,
+        mut against: impl FnMut(Option<Spread>) -> Option<TapReport>,
+    ) -> Option<TapReport> {
+        let head = Site::FinalNorm.into();
+        let mut report = against(self.allowed(floors, head))?;
+        if report.status == Status::Diverged
+            && self.of_pixels.is_some()
+            && against(Some(self.most(floors, head)))?.status != Status::Diverged
+        {
+            report.status = Status::Unclear;
+        }
+        Some(report)
     }
 
-    fn allowed(&self, tap: Tap) -> Option<Spread> {
-        let has_faded = tap.site.is_per_token() && self.has_faded == Some(true);
-        self.of_pixels.filter(|_| !has_faded).map(|error| scaled(error, GAIN))
+    fn allowed(&self, floors: Floors, tap: Tap) -> Option<Spread> {
+        let (error, most) = (scaled(self.of_pixels?, GAIN), self.most(floors, tap));
+        Some(if error.median < most.median { error } else { most })
     }
 
     fn most(&self, floors: Floors, tap: Tap) -> Spread {

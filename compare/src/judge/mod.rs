@@ -45,14 +45,16 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
             _ if measured.non_finite.contains_key(&tap) => {
                 Some(TapReport::new(tap, Status::Diverged, measured.non_finite[&tap].relative.clone()))
             }
-            Site::Ids if tap.decode => fed_tokens::judge(floors, measured, carried.at_head(floors)),
+            Site::Ids if tap.decode => {
+                carried.judge_choices(floors, |error| fed_tokens::judge(floors, measured, error))
+            }
             Site::Ids => exact::ids(pair),
             Site::Positions => exact::positions(pair, tap, measured.comparable_rows(tap)),
-            Site::Argmax => measured.choices.get(&tap).map(|choices| {
+            Site::Argmax => carried.judge_choices(floors, |error| {
                 let (report, agreement) =
-                    argmax::judge(floors, measured, &flips, tap, choices, carried.at_head(floors));
+                    argmax::judge(floors, measured, &flips, tap, measured.choices.get(&tap)?, error);
                 judged.agreement = judged.agreement.take().or(Some(agreement).filter(|_| !tap.decode));
-                report
+                Some(report)
             }),
             Site::Layer(_, Part::Experts) => routes::experts(floors, measured, &flips, tap),
             Site::Pixels if measured.floats.contains_key(&tap) => {

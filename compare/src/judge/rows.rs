@@ -50,7 +50,7 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
         rows.sort_unstable_by(|&a, &b| errors[a].total_cmp(&errors[b]));
         (kind, rows.iter().map(|&row| errors[row]).collect::<Vec<_>>(), rows)
     });
-    let repeats = Repeats::new(floors.pair, tap);
+    let repeats = Repeats::new(floors.pair, tap, floors.precision);
     // The worst rows of a sample say little, and the whole rows' errors have them too.
     let spares_lone_rows =
         floors.measure == Measure::Added || report.floor > F32_ROUNDING && is_faint_in_stream(floors, tap, errors);

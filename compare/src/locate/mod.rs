@@ -13,18 +13,14 @@ use crate::align::Aligned;
 use crate::capture_mistakes::{self, Dumps, Mistake};
 use crate::floors::Floors;
 use crate::judge::{self, Judged};
-use crate::measure::{Measure, Measured};
+use crate::measure::Measured;
 use crate::{ByExpert, Options, Pair, PrecisionSource, Report, Status, TapReport, Verdict, words};
 
 /// Compares every tap that both dumps have. Fails if the reference holds NaN or Inf.
 pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
     let measured = Measured::take(&pair.reference, &pair.ours)?;
     let healthy = pair.healthy.as_ref().map(|healthy| Measured::take_healthy(&pair.reference, healthy)).transpose()?;
-    let (precision, source) = precision(pair, options);
-    let mut floors = Floors { pair, healthy: healthy.as_ref(), precision, source, measure: Measure::Rows };
-    if source == PrecisionSource::Assumed {
-        floors.precision = floors.precision_of_healthy_dump().unwrap_or(precision);
-    }
+    let floors = Floors::new(pair, &measured, healthy.as_ref(), precision(pair, options));
 
     let Judged { mut taps, agreement, pixel_rounding } = judge::judge(floors, &measured);
     let mistakes = set_aside_mistakes(pair, &measured, &mut taps);
@@ -36,7 +32,7 @@ pub fn compare(pair: &Pair, options: &Options) -> Result<Report> {
         first_row: None,
         pattern: None,
         precision: floors.precision,
-        precision_source: source,
+        precision_source: floors.source,
         blind_below: None,
         argmax: agreement,
         parting: measured.parting,

@@ -41,7 +41,7 @@ fn follow_back<'a>(taps: &'a [TapReport], failed: usize, layout: &RowLayout) -> 
     let (mut origin, rows) = (failed, SplitRows::of(failed, layout));
     for earlier in upstream.iter().rev().filter(|tap| tap.noise.is_some() && tap.tap.decode == failed.tap.decode) {
         let share = if origin.tap.site == Site::Argmax { EXPLAINS_CHOICES } else { CONTINUOUS };
-        let is_raised = judge::is_suspect(earlier) && earlier.excess > share * origin.excess
+        let is_raised = judge::is_suspect(earlier) && beyond_floor(earlier) > share * beyond_floor(origin)
             || rows.as_ref().is_some_and(|rows| rows.are_apart_in(earlier, layout));
         if earlier.status <= Status::Unclear && is_raised {
             origin = earlier;
@@ -50,6 +50,11 @@ fn follow_back<'a>(taps: &'a [TapReport], failed: usize, layout: &RowLayout) -> 
         }
     }
     origin
+}
+
+/// The error that is not rounding, in floors. Independent errors add in squares.
+fn beyond_floor(tap: &TapReport) -> f64 {
+    (tap.excess.powi(2) - 1.0).max(0.0).sqrt()
 }
 
 /// A failure that spares the first rows. They show how noisy this very port is, which is a finer rule than the floor.

@@ -18,9 +18,11 @@ pub(super) fn conclude(report: &mut Report) {
         }
     }
     let has_floats = has_floats(report);
-    // Flips that can't be judged are harmless beside hidden states that can.
+    // Flips without margins are harmless beside hidden states that can be judged. With other pixels, they may be a bug.
+    let has_same_pixels = report.tap_report(Site::Pixels).is_none_or(|pixels| pixels.status == Status::Match);
+    let is_harmless = |site: Site| has_floats && site.is_integer() && site != Site::Ids && has_same_pixels;
     let status = |tap: &TapReport| match tap.status {
-        Status::Unclear if has_floats && tap.tap.site.is_integer() && tap.tap.site != Site::Ids => Status::Noise,
+        Status::Unclear if is_harmless(tap.tap.site) => Status::Noise,
         status => status,
     };
     let verdict = match report.taps.iter().map(status).max() {

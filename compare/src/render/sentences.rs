@@ -3,7 +3,7 @@
 use layerbisect_dump::{Stage, Tap};
 
 use crate::words::{self, count, ranges, row_word, tap_list};
-use crate::{Agreement, Cause, FloorSource, Parting, Pattern, Report, Status, TapReport, Verdict};
+use crate::{Agreement, Cause, CauseDetails, FloorSource, Parting, Pattern, Report, Status, TapReport, Verdict};
 
 /// The verdict's word, and the rest of its sentence.
 pub(crate) fn verdict(report: &Report) -> (&'static str, String) {
@@ -77,12 +77,14 @@ pub(crate) fn blind_spot(report: &Report) -> Option<String> {
 }
 
 /// A cause as `--fault` would take it, and what it means.
-pub(crate) fn cause(cause: &Cause) -> String {
+pub(crate) fn cause(cause: &Cause, details: &CauseDetails) -> String {
     let value = cause.value.as_ref().map(|value| format!("={}", value.brief())).unwrap_or_default();
+    let is_in_tower = details.taps.first().is_some_and(|tap| !tap.site.is_per_token());
+    let layer = if is_in_tower { "tower layer" } else { "layer" };
     let layers = match &cause.layers[..] {
         [] => String::new(),
-        [layer] => format!(" in layer {layer}"),
-        layers => format!(" in layers {}", ranges(layers).replace(',', ", ")),
+        [number] => format!(" in {layer} {number}"),
+        numbers => format!(" in {layer}s {}", ranges(numbers).replace(',', ", ")),
     };
     format!("{}{value}{layers}. {}", cause.id, cause.what)
 }

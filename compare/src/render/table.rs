@@ -29,7 +29,7 @@ fn opening(report: &Report) -> String {
     if let Some(explanation) = &report.explanation {
         for (cause, details) in report.causes() {
             out += "\n";
-            out += &labelled("Cause", &sentences::cause(cause));
+            out += &labelled("Cause", &sentences::cause(cause, &details));
             if let Some(SourceLine { file, line, text, .. }) = &details.source {
                 // Code stays on one line.
                 out += &format!("{:LABEL_WIDTH$}  {}\n", "", printable(&format!("{file}:{line}   {}", text.trim())));

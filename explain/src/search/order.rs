@@ -219,7 +219,7 @@ impl<'a> Search<'a> {
         let (residuals, all) = (self.residuals, self.found.mistakes());
         let is_faint = |Finding { candidate, steps }: &mut Finding| {
             let claim = Claim::new(residuals, steps, candidate, all.other_than(candidate));
-            !claim.where_explained().fitted_value_explains_enough()
+            !candidate.hypothesis.traits.is_overflow && !claim.where_explained().fitted_value_explains_enough()
         };
         let faint: Vec<Finding> = self.found.named.extract_if(.., is_faint).collect();
         self.found.resemblance = faint.into_iter().next();

@@ -7,20 +7,27 @@ use crate::proof::thresholds::RIVAL_ODDS;
 use crate::residuals::{Noise, Residuals};
 
 /// The search of the prompt may have missed a faint mistake. So one that was found in decode steps is said to be in
-/// those alone only if the prompt speaks against it.
+/// those alone only if the prompt speaks against it. And it is not named at all if it would show in a prompt that does.
 pub fn joined(residuals: &Residuals, prompt: Findings, mut decode: Findings) -> Findings {
     let offered = residuals.replays.hypotheses(if decode.named.is_empty() { &[] } else { &prompt.examined });
+    let others = Candidates::HEALTHY;
+    let in_prompt = |candidate: &Candidate| {
+        let (mistake, mut steps) = (Candidates::of(candidate), prompt.examined.clone());
+        steps.retain(|&step| !residuals.replays.acting_in(step, &mistake).0.is_empty());
+        let projection = residuals.project(&steps, &mistake, others, Noise::Healthy);
+        (steps, projection)
+    };
     for finding in std::mem::take(&mut decode.named) {
+        if in_prompt(&finding.candidate).1.log_odds() <= -RIVAL_ODDS {
+            continue;
+        }
         let key = finding.candidate.hypothesis.unrestricted.as_ref();
         let Some(twin) = offered.iter().find(|scoped| Some(&scoped.hypothesis.key) == key) else {
             decode.named.push(finding);
             continue;
         };
         let candidate = Candidate { hypothesis: twin.hypothesis.clone(), ..finding.candidate.clone() };
-        let (everywhere, others) = (Candidates::of(&candidate), Candidates::HEALTHY);
-        let mut steps = prompt.examined.clone();
-        steps.retain(|&step| !residuals.replays.acting_in(step, &everywhere).0.is_empty());
-        let projection = residuals.project(&steps, &everywhere, others, Noise::Healthy);
+        let (steps, projection) = in_prompt(&candidate);
         match projection.log_odds() {
             odds if odds <= -RIVAL_ODDS || projection.is_blank() => decode.named.push(finding),
             RIVAL_ODDS.. => {

@@ -26,12 +26,13 @@ _HAND_OVER = "--hand-over-weights"  # nor is this, for `probe --weights`
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
     # Converting a layer's weights takes fresh memory each time. torch gets that five times as fast in huge pages.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if list(arguments) == [_WORKER]:
+    if arguments is not None:  # the caller's process is not ours to fork
+        return _command(arguments)
+    if sys.argv[1:] == [_WORKER]:
         return watched(_serve_probe, is_quiet=True)  # `probe` tells the user
-    return watched(lambda: _command(arguments), is_quiet=False)
+    return watched(lambda: _command(sys.argv[1:]), is_quiet=False)
 
 
 def _command(arguments: Sequence[str]) -> int:

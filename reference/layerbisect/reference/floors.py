@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -69,39 +70,55 @@ class _Errors:
 def measure_floors(model: Model, prompt: Prompt, exact: list[Rows], record: Record, precision: str) -> dict[str, Any]:
     """The floor of each tap in `record`, by the manifest's suffix to the precision.
 
-    The run takes the tokens and the experts of the f32 run, `exact`. A mixture of experts then runs the prompt again
-    and chooses its own experts, which gives the floor of the rows that rounding sends to other ones.
+    Some engines quantise the projector and some don't. That changes all image rows, so both ways are measured.
     """
-    errors, rounded = _run(model, prompt, exact, record, precision, forced=exact[0].routes)
-    by_tap = errors.joined()
-    floors = {tap: _row_floor(tap, rows, prompt) for tap, rows in by_tap.items() if np.isfinite(rows).all()}
-    if len(floors) < len(by_tap) or not all(rows.final_norm.isfinite().all() for rows in rounded):
-        first = next((tap for tap in by_tap if tap not in floors), "final_norm")
-        notice(f"at {precision} the model overflows by {first}, so later taps get no {precision} floor")
-        return {"": floors}
-    measured = {"": floors}
-    if exact[0].routes:
-        errors, rounded[:1] = _run(model, prompt, exact[:1], record, precision, forced=[])
-        rerouted = {tap: np.concatenate(parts) for tap, parts in errors.of_rerouted.items()}
-        measured["+rerouted"] = {tap: _spread(rows) for tap, rows in rerouted.items() if len(rows) >= _ENOUGH_ROWS}
-    for tap, high, low in zip(("argmax", "decode.argmax"), exact, rounded, strict=False):
-        if tap in record:
-            floors[tap] = _argmax_floor(model, high, low.argmax)
+    measured = _FloorRun(model, prompt, record, precision).measure(exact)
+    has_projector = prompt.is_image.any() and prompt.pooled is None
+    if has_projector and not model.arithmetic(precision, spares_projector=True).is_like(model.arithmetic(precision)):
+        run = _FloorRun(model, prompt, record, precision, spares_projector=True)
+        measured["+16-bit-projector"] = run.measure(exact)[""]
     return measured
 
 
-def _run(
-    model: Model, prompt: Prompt, exact: list[Rows], record: Record, precision: str, forced: list[Tensor]
-) -> tuple[_Errors, list[Rows]]:
-    errors = _Errors(record, len(prompt.ids))
-    with model.at(precision), ExitStack() as stack:
-        forward = Forward(model, prompt, errors.take, stack, forced)
-        rounded = [forward.prefill(f"{precision} floor")]
-        for steps in exact[1:]:
-            # Not every model can add several rows to its cache at once, and routes are forced call by call.
-            calls = [steps.ids] if model.family.known else steps.ids.split(1)
-            rounded.append(joined([forward.decode(ids.tolist()) for ids in calls]))
-    return errors, rounded
+@dataclass(frozen=True)
+class _FloorRun:
+    model: Model
+    prompt: Prompt
+    record: Record
+    precision: str
+    spares_projector: bool = False
+
+    def measure(self, exact: list[Rows]) -> dict[str, Any]:
+        """The run takes the tokens and the experts of the f32 run, `exact`. A mixture of experts then runs the prompt
+        again and chooses its own experts, which gives the floor of the rows that rounding sends to other ones.
+        """
+        errors, rounded = self._run(exact, forced=exact[0].routes)
+        by_tap = errors.joined()
+        floors = {tap: _row_floor(tap, rows, self.prompt) for tap, rows in by_tap.items() if np.isfinite(rows).all()}
+        if len(floors) < len(by_tap) or not all(rows.final_norm.isfinite().all() for rows in rounded):
+            first = next((tap for tap in by_tap if tap not in floors), "final_norm")
+            notice(f"at {self.precision} the model overflows by {first}, so later taps get no {self.precision} floor")
+            return {"": floors}
+        measured = {"": floors}
+        if exact[0].routes:
+            errors, rounded[:1] = self._run(exact[:1], forced=[])
+            rerouted = {tap: np.concatenate(parts) for tap, parts in errors.of_rerouted.items()}
+            measured["+rerouted"] = {tap: _spread(rows) for tap, rows in rerouted.items() if len(rows) >= _ENOUGH_ROWS}
+        for tap, high, low in zip(("argmax", "decode.argmax"), exact, rounded, strict=False):
+            if tap in self.record:
+                floors[tap] = _argmax_floor(self.model, high, low.argmax)
+        return measured
+
+    def _run(self, exact: list[Rows], forced: list[Tensor]) -> tuple[_Errors, list[Rows]]:
+        errors = _Errors(self.record, len(self.prompt.ids))
+        with self.model.at(self.precision, self.spares_projector), ExitStack() as stack:
+            forward = Forward(self.model, self.prompt, errors.take, stack, forced)
+            rounded = [forward.prefill(f"{self.precision} floor")]
+            for steps in exact[1:]:
+                # Not every model can add several rows to its cache at once, and routes are forced call by call.
+                calls = [steps.ids] if self.model.family.known else steps.ids.split(1)
+                rounded.append(joined([forward.decode(ids.tolist()) for ids in calls]))
+        return errors, rounded
 
 
 def _row_floor(tap: str, errors: np.ndarray, prompt: Prompt) -> dict[str, Any]:

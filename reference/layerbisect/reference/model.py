@@ -72,16 +72,18 @@ class Model:
         in_tower = {weight for layer in self.tower for weight in layer.parameters()}
         return axes | projector(self.module, in_tower | self.text_weights())
 
-    def arithmetic(self, precision: str) -> Arithmetic:
+    def arithmetic(self, precision: str, spares_projector: bool = False) -> Arithmetic:
         weights = list(self.module.parameters())
         if precision == "f32":  # which is wanted before the model's parts are known
             return Arithmetic(precision, weights, set(), {}, {})
-        return Arithmetic(precision, weights, self.text_weights(), self.quantisable(), self.engines)
+        text = self.text_weights()
+        axes = {weight: axis for weight, axis in self.quantisable().items() if weight in text or not spares_projector}
+        return Arithmetic(precision, weights, text, axes, self.engines)
 
     @contextmanager
-    def at(self, precision: str) -> Iterator[None]:
+    def at(self, precision: str, spares_projector: bool = False) -> Iterator[None]:
         """Runs the model at that precision within the block."""
-        arithmetic = self.arithmetic(precision)
+        arithmetic = self.arithmetic(precision, spares_projector)
         in_layers = {weight for layer in self.layers for weight in layer.parameters()}
         with ExitStack() as stack:
             # A text layer is converted only while it runs, so there is never a second copy of the whole model.

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use super::gains;
 use crate::render::{gate, printable, sentences};
 use crate::words::{self, some_of, tap_list};
-use crate::{Cause, Report, SourceLine, Status};
+use crate::{Cause, CauseDetails, Report, Status};
 
 /// A longer prompt is cut. Its tokens still show on hover.
 const PROMPT_CHARS: usize = 4000;
@@ -18,7 +18,7 @@ pub(super) fn opening(report: &Report) -> Markup {
         header class={ "verdict " (report.verdict.status()) } data-exit=(report.exit_code()) {
             (subject(report))
             h1 { strong { (word) } (rest) }
-            @for (one, details) in report.causes() { (cause(one, details.source.as_ref())) }
+            @for (one, details) in report.causes() { (cause(one, &details)) }
             (ruling(report))
             dl {
                 @if let Some(step) = &explanation.step { (advice("Step", &step.summary)) }
@@ -55,11 +55,12 @@ fn subject(report: &Report) -> Markup {
     }
 }
 
-fn cause(cause: &Cause, source: Option<&SourceLine>) -> Markup {
+fn cause(cause: &Cause, details: &CauseDetails) -> Markup {
+    let source = details.source.as_ref();
     html! {
         dl.cause {
             dt { "Cause" }
-            dd { b { (printable(&sentences::cause(cause))) } }
+            dd { b { (printable(&sentences::cause(cause, details))) } }
             @if let Some(source) = source {
                 dt { "Source" }
                 dd {

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..edits.patches import named_arguments, with_arguments
 from ..sites import with_first
@@ -81,10 +81,10 @@ class RowGains(Fit):
     part: str  # what has one gain
 
     def visitor(self) -> Callable[[Tensor], Tensor]:
-        parts, numbers = self.values.split(self.counts), count()
+        numbers = count()
 
         def visit(tensor: Tensor) -> Tensor:
-            gains = parts[next(numbers)].to(tensor)
+            gains = self.values.split(self.counts)[next(numbers)].to(tensor)  # only here are gradients recorded
             return (tensor.reshape(len(gains), -1) * gains[:, None]).view(tensor.shape) if len(gains) else tensor
 
         return visit

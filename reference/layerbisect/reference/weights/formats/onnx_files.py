@@ -108,7 +108,7 @@ class _Graph:
         if self._stored[name].data_type != TensorProto.UINT8:
             return self._floats_of(name).reshape(rows, -1)
         packed, shifts = torch.tensor(self._array(name)), torch.arange(0, 8, bits, dtype=torch.uint8)
-        return (packed.reshape(rows, -1, 1).bitwise_right_shift(shifts) & (2**bits - 1)).flatten(1).float()
+        return packed.reshape(rows, -1, 1).bitwise_right_shift(shifts).bitwise_and(2**bits - 1).flatten(1).float()
 
     def _floats_of(self, name: str) -> Tensor:
         return torch.from_numpy(self._array(name).astype(np.float32))
