@@ -126,3 +126,13 @@ def test_rows_that_repeat_are_one_draw_of_noise(tmp_path, is_repeated, expected)
         save(tmp_path / str(size), ids | {"layer.0.out": noisy(rows, size)}) for size in (0, 0.005, 0.02)
     )
     assert verdict(ref, ours, "--floor-from", healthy)["verdict"] == expected
+
+
+def test_a_projector_is_allowed_quantisation_only_if_the_port_shows_it(judge, ref, taps, image_rows):
+    floors = Dump(ref).manifest["floors"]
+    size = floors["q4"]["layer.0.out"]["image"]["median"]
+    assert size > 1.6 * floors["q4+16-bit-projector"]["layer.0.out"]["image"]["median"]
+    layer = {"layer.0.out": noisy(taps["layer.0.out"], 1.2 * size * np.isin(np.arange(len(taps["ids"])), image_rows))}
+    for precision, expected in ("q4", None), ("bf16", "layer.0.out"):
+        pooled = noisy(taps["pooled"], floors[precision]["pooled"]["median"])
+        assert judge(only(taps, "ids") | layer | {"pooled": pooled}, "--precision", "q4")["tap"] == expected

@@ -34,12 +34,12 @@ def assert_all_are_used(folder, checkpoint, *files):
 
 def test_minicpm_v_4_7_with_merged_delta_net_inputs_and_its_projector(tmp_path):
     model = MODELS / "minicpmv4_7"
-    files = convert(model, tmp_path / "text.gguf"), convert(model, tmp_path / "mmproj.gguf", "--mmproj")
+    files = convert(model, tmp_path / "text.gguf", "--no-mtp"), convert(model, tmp_path / "mmproj.gguf", "--mmproj")
     probe(model, *assert_all_are_used(tmp_path, model, *files), "--dump", tmp_path / "ours")
     assert compare(tmp_path / "ref", tmp_path / "ours", "--json").json["verdict"] == "match"
 
 
 def test_stacked_experts_and_merged_matrices_in_split_files(tmp_path):
     model = shrink(Architecture("qwen3_moe"), tmp_path / "model")
-    convert(model, tmp_path / "moe.gguf", "--fuse-qkv", "--fuse-gate-up-exps", "--split-max-tensors", "16")
+    convert(model, tmp_path / "moe.gguf", "--fuse-qkv", "--split-max-tensors", "16")
     assert_all_are_used(tmp_path, model, next(tmp_path.glob("moe-00002-*")))

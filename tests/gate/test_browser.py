@@ -80,9 +80,9 @@ def test_the_faulty_layers_and_the_picture_are_drawn_hot(show, report, faulty_pa
     assert "qk-norm-missing" in page.locator("header").inner_text()
     assert (pixels(page.locator("header")).mean() > 128) == (scheme == "light")
 
-    # Of the 11 lanes, pooled, embed and layers 0 to 2 come before the first attention layer.
-    lanes = np.array_split(is_warm(pixels(page.locator("[data-track=heat]")))[:, GUTTER:], 11)
-    assert [lane.mean() > 0.8 for lane in lanes] == [False] * 5 + [True] * 6
+    # Of the 12 lanes, pooled, embed and layers 0 to 2 come before the first attention layer.
+    lanes = np.array_split(is_warm(pixels(page.locator("[data-track=heat]")))[:, GUTTER:], 12)
+    assert [lane.mean() > 0.8 for lane in lanes] == [False] * 5 + [True] * 7
     assert not any(lane[1:-1].any() for lane in lanes[:5])
 
     overview = page.locator(".frame.over").first
@@ -98,7 +98,7 @@ def test_hovering_names_the_token_and_dragging_zooms(show, report, tmp_path):
     page, ref = show(report), Dump(tmp_path / "ref")
     heat, rows, row = page.locator("[data-track=heat]"), len(ref["ids"]), 150
     token = json.dumps(ref.manifest["tokens"][str(ref["ids"][row])])
-    assert tip(page, *point(heat, (row + 0.5) / rows, 0.99)).startswith(f"row {row}  {token}\nfinal_norm: about")
+    assert tip(page, *point(heat, (row + 0.5) / rows, 0.99)).startswith(f"row {row}  {token}\nlogits: about")
 
     page.mouse.down()
     page.mouse.move(*point(heat, (row + 9.5) / rows, 0.5))
@@ -127,7 +127,7 @@ def test_a_suite_of_goldens_on_a_phone(show, report, ours):
     compare(GOLDENS, ours, "--min-agreement", 0.99, "--html", report, expect=1)
     page = show(report, width=400)
     assert page.locator("details.case[open] .gate").inner_text().startswith("Gate failed")
-    assert page.locator("[data-track=heat]").count() == 0
+    assert page.locator("details.case[open] [data-track=heat]").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 400
 
     passed = page.locator("details.case", has_text="llama")

@@ -83,10 +83,11 @@ def test_floors_cover_every_tap_and_leave_the_taps_alone(tmp_path):
     beside = {key for key in floors["q4"] if key.endswith((".added", "topk.logits"))}
     assert set(floors["q4"]) - beside == {tap for tap in dump.taps if not tap.endswith(("ids", "positions", "pixels"))}
     for tap in ("final_norm", "decode.final_norm"):
-        f16, bf16, eight, four = (floor[tap]["median"] for floor in floors.values())
+        f16, bf16, eight, four = (floors[low][tap]["median"] for low in ("f16", "bf16", "q8", "q4"))
         assert 0 < 4 * f16 < bf16 < eight < four / 4
     assert floors["q4"]["vision.layer.1.out"] == floors["bf16"]["vision.layer.1.out"]
     assert floors["q4"]["pooled"]["median"] > 5 * floors["bf16"]["pooled"]["median"]  # the projector is quantised
+    assert floors["q4+16-bit-projector"]["pooled"] == floors["bf16"]["pooled"]
     assert floors["bf16"]["embed"]["image"] == floors["bf16"]["pooled"]
     assert floors["bf16"]["embed"]["text"]["max"] == 0  # the table is stored in bf16
 

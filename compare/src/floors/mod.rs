@@ -98,6 +98,8 @@ impl<'a> Floors<'a> {
             self.pair.sides().filter_map(|side| side.views.get(&tap)?.tensor.fp8_rounding()).fold(0.0, f64::max);
         let saved = Spread { median: saved, p90: 1.5 * saved, max: 2.0 * saved };
         let roundings = match self.measure {
+            // Dequantising a table in 16 bits rounds a product that is several times the value.
+            Measure::Rows if tap.site == Site::Embed && precision.is_quantised() => 3.0,
             Measure::Rows => 1.0,
             Measure::Added => SQRT_2,
             // The best logits are about four times the others, and so is their last digit.

@@ -51,17 +51,18 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
         (kind, rows.iter().map(|&row| errors[row]).collect::<Vec<_>>(), rows)
     });
     let repeats = Repeats::new(floors.pair, tap, floors.precision);
-    // The worst rows of a sample say little, and the whole rows' errors have them too.
-    let spares_lone_rows =
-        floors.measure == Measure::Added || report.floor > F32_ROUNDING && is_faint_in_stream(floors, tap, errors);
+    let is_long = report.rows >= MANY_ROWS;
+    // What a layer adds to its worst rows says little, and the whole rows' errors have it too.
+    let spares_lone_rows = floors.measure == Measure::Added
+        || is_long && report.floor > F32_ROUNDING && is_faint_in_stream(floors, tap, errors);
     let tests: Vec<_> = groups
         .iter()
         .flat_map(|group| {
-            tests(&group.1, floor.of(group.0), |worst| repeats.distinct(&group.2[group.2.len() - worst..]))
+            tests(&group.1, floor.of(group.0), is_long, |worst| repeats.distinct(&group.2[group.2.len() - worst..]))
                 .into_iter()
                 .map(move |test| (test, group))
         })
-        .filter(|(test, group)| !(spares_lone_rows && test.rows <= LONE_ROWS && group.1.len() >= MANY_ROWS))
+        .filter(|(test, _)| test.rows > LONE_ROWS || !spares_lone_rows)
         .collect();
     report.excess = tests.iter().map(|(test, _)| test.seen / test.expected).fold(0.0, f64::max);
     let room = |(test, _): &(Test, _)| (test.limit.powi(2) - test.seen.powi(2)).max(0.0).sqrt();
@@ -137,8 +138,9 @@ pub(super) fn headroom(median: f64) -> f64 {
     SMALL.1 + along * (LARGE.1 - SMALL.1)
 }
 
+/// `sorted` is one group of a tap's rows, which may be long as a whole.
 /// `distinct` says how many of the worst so many rows are no repeat of another.
-fn tests(sorted: &[f32], floor: Spread, distinct: impl Fn(usize) -> usize) -> Vec<Test> {
+fn tests(sorted: &[f32], floor: Spread, is_long: bool, distinct: impl Fn(usize) -> usize) -> Vec<Test> {
     let n = sorted.len();
     // The heavier the floor's tail, the further the worst row of another run can exceed this run's.
     let own_tail = (floor.max / floor.median).clamp(1.2, HEAVIEST_TAIL);
@@ -146,7 +148,7 @@ fn tests(sorted: &[f32], floor: Spread, distinct: impl Fn(usize) -> usize) -> Ve
         let sample = (sample * distinct(rows) / rows).max(1);
         // A trained layer that gives some tokens huge activations is very steep for a token on the verge of them.
         // Whether rounding pushes it is luck, so the floor's one run may show nothing of a long prompt's worst rows.
-        let tail = if sample <= LONE_ROWS && n >= MANY_ROWS { HEAVIEST_TAIL } else { own_tail };
+        let tail = if sample <= LONE_ROWS && is_long { HEAVIEST_TAIL } else { own_tail };
         let expected = level * (floor.max * tail / level).powf((sample as f64).powf(-0.75));
         Test { seen, expected, limit: (headroom(floor.median) * expected).max(F32_ROUNDING), rows }
     };

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-_VALUES_AT_ONCE = 1 << 24
+_VALUES_AT_ONCE = 1 << 18  # which stay in the CPU's cache through all of a quantiser's passes
 _OUTPUT_NAMES = ("down", "w2", "output")  # of the matrix that leads from an expert back to the residual
 # Outside the layers and the text model, these belong to the tower itself or never see a picture.
 _NO_PROJECTOR = re.compile(r"patch_emb|\.embeddings\.|vit_merger|audio|speech|apm|tts")
@@ -44,8 +44,11 @@ def projector(model: nn.Module, others: Set[Tensor]) -> dict[Tensor, int]:
 def quantised(weight: Tensor, axis: int, quantise: Callable[[Tensor], Tensor]) -> Tensor:
     """`weight` in f32 after a round trip through `quantise`, whose blocks lie along `axis`."""
     by_output = weight.detach().movedim(axis, -1)
-    parts = by_output.split(max(1, _VALUES_AT_ONCE // by_output[0].numel()))
-    return torch.cat([quantise(part) for part in parts]).movedim(-1, axis).contiguous()
+    rows, count = by_output.flatten(0, -2), max(1, _VALUES_AT_ONCE // by_output.shape[-1])
+    rounded = rows.new_empty(rows.shape, dtype=torch.float32)
+    for part, place in zip(rows.split(count), rounded.split(count), strict=True):
+        place.copy_(quantise(part))
+    return rounded.view(by_output.shape).movedim(-1, axis).contiguous()
 
 
 def _experts(part: nn.Module, hidden_size: int) -> dict[Tensor, int]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 GROUPS = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": 32}
 
@@ -47,7 +47,7 @@ def genai(checkpoint, folder, ids):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     for past in (each for each in session.get_inputs() if each.name.startswith("past")):
-        width = past.shape[3] if isinstance(past.shape[3], int) else HEAD_WIDTH
+        width = past.shape[3] if isinstance(past.shape[3], int) else AutoConfig.from_pretrained(checkpoint).head_dim
         feed[past.name] = np.zeros((1, past.shape[1], 0, width), np.float32)
     return session.run(["logits"], feed)[0]
 
@@ -57,13 +57,14 @@ def mlx_lm(checkpoint, folder, ids, **settings):
     from mlx_lm import convert, load
 
     convert(checkpoint, str(folder), quantize=True, q_group_size=32, dtype="float32", **settings)
-    return np.array(load(str(folder))[0](mx.array(ids)).astype(mx.float32))
+    rope = AutoConfig.from_pretrained(checkpoint).rope_parameters  # mlx-lm reads only the older key
+    model = load(str(folder), model_config={"rope_theta": rope["rope_theta"]})[0]
+    return np.array(model(mx.array(ids)).astype(mx.float32))
 
 
 if __name__ == "__main__":
     checkpoint, root = sys.argv[1], Path(sys.argv[2])
     ids = np.fromfile(root / "ref/ids.i32", "<i4").astype(np.int64)[None]
-    HEAD_WIDTH = AutoModelForCausalLM.from_pretrained(checkpoint).config.head_dim
     schemes = ("FP8", "FP8_DYNAMIC", "W8A8", "MXFP4A16", "NVFP4A16", "GPTQ")
     runs = {f"compressed-{scheme}": (llm_compressor, {"scheme": scheme}) for scheme in schemes} | {
         "gptq": (auto_round, {"form": "auto_gptq"}),
