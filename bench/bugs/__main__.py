@@ -7,7 +7,7 @@ import shutil
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from itertools import groupby, product
+from itertools import groupby
 from pathlib import Path
 
 from tqdm import tqdm
@@ -40,7 +40,7 @@ def main() -> int:
     results = _score(wanted, options)
     print("", *report.table_lines(results), sep="\n")
     everything = _results(known, PRECISIONS)
-    if len(everything) == len(known) * len(PRECISIONS) and options.seed == _PUBLISHED_SEED:
+    if len(everything) == len(_runs(known, PRECISIONS)) and options.seed == _PUBLISHED_SEED:
         (ROOT / "docs" / "bugs.md").write_text(report.page(everything))
     return 0 if report.goals_met(results) else 1
 
@@ -66,7 +66,7 @@ def _score(cases: list[Case], options: argparse.Namespace) -> list[Result]:
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {
             pool.submit(score, case, precision, options.programs): (case, precision)
-            for case, precision in product(cases, options.precision)
+            for case, precision in _runs(cases, options.precision)
         }
         for job in tqdm(as_completed(jobs), total=len(jobs), unit="case", disable=None):
             job.result()
@@ -77,8 +77,12 @@ def _score(cases: list[Case], options: argparse.Namespace) -> list[Result]:
     return _results(cases, options.precision)
 
 
+def _runs(cases: list[Case], precisions: tuple[str, ...]) -> list[tuple[Case, str]]:
+    return [(case, precision) for case in cases for precision in case.precisions if precision in precisions]
+
+
 def _results(cases: list[Case], precisions: tuple[str, ...]) -> list[Result]:
-    return [result for case, precision in product(cases, precisions) if (result := Result.load(case, precision))]
+    return [result for case, precision in _runs(cases, precisions) if (result := Result.load(case, precision))]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -19,8 +19,8 @@ hub id below is a published checkpoint, and every other model is a tiny random o
 after the search was finished.
 
 Each port runs a prompt of 50 to 90 tokens, with a picture if it takes one, and {steps} decode steps: in torch's bf16
-kernels, and with two kinds of 4-bit weights. `q4` rounds as Q4_1 does, which `--explain`
-[recognises](explain.md#precision). `q4-searched` fits each block's range as the K-quants do, which it can't. A port
+kernels, and with 4-bit weights. `q4` rounds as Q4_1 does, which `--explain` [recognises](explain.md#precision). The
+held-out bugs also run as `q4-searched`, which fits each block's range as the K-quants do, and is not recognised. A port
 dumps its inputs, each layer's output, `final_norm` and `argmax`, and `probe --explain` is told only the precision. A
 crash or a timeout is a miss.
 
@@ -76,7 +76,7 @@ def table_lines(results: Sequence[Result]) -> Iterator[str]:
 
 
 def page(results: Sequence[Result]) -> str:
-    """`results` has every case at every precision."""
+    """`results` has every case at each of its precisions."""
     bugs = {each.case.name: bug for each in results if (bug := each.case.bug)}
     facts = {"bugs": len(bugs), "version": version("transformers"), "steps": DECODE_STEPS, "share": LEAST_REPRODUCED}
     lines = [_OPENING.format(**facts), *table_lines(results), "", "## The bugs", ""]
@@ -86,7 +86,8 @@ def page(results: Sequence[Result]) -> str:
         own = [each for each in results if each.case.name == name]
         kind = bug.kind + ", held out" * bug.held_out
         cells = [f"[{bug.name}]({bug.link}): {bug.summary}", f"`{bug.model}`", kind, f"{own[0].truth.error:.2%}"]
-        lines.append(f"| {' | '.join([*cells, *map(_outcome, own)])} |")
+        outcomes = {each.precision: _outcome(each) for each in own}
+        lines.append(f"| {' | '.join([*cells, *(outcomes.get(low, '') for low in PRECISIONS)])} |")
     return "\n".join(lines) + "\n"
 
 
