@@ -108,7 +108,7 @@ static inline int lb__is_tap(const char *name) {
 }
 
 static inline int lb__is_side_file(const char *name) {
-    static const char *const side_files[] = {"layer.#.margin", "topk.ids", "topk.logits", NULL};
+    static const char *const side_files[] = {"layer.#.margin", "layer.#.residual", "topk.ids", "topk.logits", NULL};
     return lb__is_one_of(lb__site(name), side_files);
 }
 

@@ -34,14 +34,15 @@ impl Pair {
     /// Fails if a dump is unreadable, a tap has a size that nothing explains, or the models differ.
     pub fn open(reference: impl AsRef<Path>, ours: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let map = NameMap::from_arguments(&options.map)?;
-        let (mut reference, ours) = (open(reference.as_ref(), &map.sparing_taps())?, open(ours.as_ref(), &map)?);
+        let mut reference = open(reference.as_ref(), &map.sparing_taps(), None)?;
+        let ours = open(ours.as_ref(), &map, Some(&reference))?;
         reference.join_argmax_lines(None)?;
         hidden_states::rename_last_of_reference(&mut reference, &ours);
         let shapes = Shapes::infer(&reference, &ours);
         let reference = Aligned::reference(reference, &shapes)?;
         let (ours, storage_mistakes) = align_port(ours, &reference, &shapes)?;
         let healthy = match &options.floor_from {
-            Some(path) => Some(align_port(open(path, &map)?, &reference, &shapes)?.0),
+            Some(path) => Some(align_port(open(path, &map, Some(&reference.dump))?, &reference, &shapes)?.0),
             None => None,
         };
         let layout = row_layout(&reference, &ours);
@@ -137,8 +138,8 @@ impl Pair {
     }
 }
 
-fn open(path: &Path, map: &NameMap) -> Result<Dump> {
-    let dump = Dump::open_with(path, map)?;
+fn open(path: &Path, map: &NameMap, reference: Option<&Dump>) -> Result<Dump> {
+    let dump = Dump::open_beside(path, map, reference)?;
     if dump.is_empty() {
         let found = match &dump.ignored()[..] {
             [] => String::new(),

@@ -5,12 +5,15 @@
 #[cfg(target_endian = "big")]
 compile_error!("dumps are little-endian and are used in place, so big-endian machines are not supported");
 
+mod dumpers;
 mod error;
+mod folder;
 mod import;
 mod manifest;
 mod name_map;
 mod positions;
 mod precision;
+mod ranks;
 mod reader;
 mod scan;
 mod side;
@@ -27,6 +30,7 @@ pub use import::log::{Excerpt, Shown};
 pub use manifest::{ArgmaxFloor, Floor, ImageSpan, Manifest, Request, RowFloor, Spread};
 pub use name_map::NameMap;
 pub use precision::Precision;
+pub use ranks::Copies;
 pub use reader::Dump;
 pub use side::{TOP_K, TopK};
 pub use tap::{Part, Site, Stage, Tap};

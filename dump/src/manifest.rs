@@ -37,6 +37,23 @@ pub struct Manifest {
     pub floors: BTreeMap<String, BTreeMap<String, Floor>>,
 }
 
+/// The key `rank`, in each part of a dump that several processes wrote.
+#[derive(Debug, Deserialize)]
+pub(crate) struct Rank {
+    pub index: usize,
+    pub count: usize,
+    /// By tap, its rows in each call.
+    #[serde(default)]
+    pub calls: BTreeMap<String, Vec<usize>>,
+}
+
+impl Rank {
+    /// A key of another form is someone else's, and is ignored like any unknown one.
+    pub fn parse(manifest: &[u8]) -> Option<Self> {
+        Self::deserialize(&parse_json(manifest).ok()?["rank"]).ok()
+    }
+}
+
 /// What the model was asked.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

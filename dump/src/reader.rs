@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use ndarray::Array2;
 
 use crate::error::{Error, InFile, Result};
+use crate::folder::Folder;
 use crate::import::names::Slot;
-use crate::manifest::MANIFEST_FILE;
-use crate::scan::{Contents, scan};
-use crate::side::{self, SideKind, TopK, UNFINISHED_FILE};
-use crate::tensor::{Bytes, element_count};
-use crate::{Dtype, Excerpt, Manifest, NameMap, Site, Tap, Tensor};
+use crate::ranks::{self, Shares, folders};
+use crate::scan::Contents;
+use crate::side::{self, SideKind, TopK};
+use crate::{Copies, Excerpt, Manifest, NameMap, Site, Tap, Tensor, dumpers};
 
 /// No model adds picture rows after more layers than this.
 const MOST_DEEPSTACK_SETS: usize = 256;
@@ -33,26 +33,39 @@ impl Dump {
 
     /// As [`open`](Self::open), with the user's own names.
     pub fn open_with(path: impl AsRef<Path>, map: &NameMap) -> Result<Self> {
+        Self::open_beside(path, map, None)
+    }
+
+    /// As [`open_with`](Self::open_with). The `reference` shows how the parts of several ranks fit together.
+    pub fn open_beside(path: impl AsRef<Path>, map: &NameMap, reference: Option<&Self>) -> Result<Self> {
         let path = path.as_ref();
-        refuse_unfinished(path)?;
-        let manifest =
-            manifest_file(path).map(|file| Manifest::parse(&Bytes::map(&file)?).in_file(&file)).transpose()?;
-        let mut contents = scan(path, map)?;
-        // A writer may have started in the meantime.
-        refuse_unfinished(path)?;
-        for (slot, tensor) in &mut contents.tensors {
-            let name = match slot {
-                Slot::Tap(tap) | Slot::HiddenState(tap) => tap.to_string(),
-                Slot::Side(file) => file.to_string(),
-                Slot::Deepstack => continue,
-            };
-            if let Some(shape) = manifest.as_ref().and_then(|manifest| manifest.shapes.get(&name)) {
-                apply_shape(tensor, shape, *slot)?;
+        let (mut manifest, mut shares, mut contents) = (None, Shares::new(), Contents::default());
+        if let Some(saved) = dumpers::read(path, map, reference)? {
+            (shares, contents) = saved;
+        } else {
+            let mut own = Folder::open(path, map)?;
+            let others = folders::find(path, own.rank.as_ref(), &mut own.contents);
+            manifest = own.manifest;
+            if others.is_empty() {
+                contents = own.contents;
+            } else {
+                folders::add(0, own.rank.as_ref(), own.contents, &mut shares, &mut contents);
+            }
+            for (index, folder) in others {
+                let other = Folder::open(&folder, map)?;
+                folders::add(index, other.rank.as_ref(), other.contents, &mut shares, &mut contents);
+                manifest = manifest.or(other.manifest);
             }
         }
+        ranks::join(&shares, reference, &mut contents)?;
         let mut dump = Self { path: path.to_owned(), manifest, contents };
         dump.split_deepstack(None)?;
         Ok(dump)
+    }
+
+    /// What the ranks have of a tap, where they should be equal and are not.
+    pub fn copies(&self, tap: Tap) -> Option<&Copies> {
+        self.contents.copies.get(&tap)
     }
 
     /// Splits one `deepstack` tensor that holds every set. A set has the size of `pooled`, or else `set_len` values.
@@ -216,43 +229,4 @@ impl Dump {
         let names = self.manifest.iter().flat_map(|manifest| &manifest.request.pictures);
         names.map(|name| self.path.join(name)).collect()
     }
-}
-
-/// In any letter case, like every other name.
-fn manifest_file(dir: &Path) -> Option<PathBuf> {
-    let entries = dir.read_dir().ok()?.flatten();
-    entries.filter(|entry| entry.file_name().eq_ignore_ascii_case(MANIFEST_FILE)).map(|entry| entry.path()).max()
-}
-
-fn refuse_unfinished(path: &Path) -> Result<()> {
-    match path.join(UNFINISHED_FILE).exists() {
-        true => Err(Error::new(path, "is unfinished: its writer is still running or was interrupted; dump again")),
-        false => Ok(()),
-    }
-}
-
-/// Gives a headerless tensor the manifest's shape. Padding, the last row alone and a wrong type suffix pass, since
-/// `compare` has more to say about those.
-fn apply_shape(tensor: &mut Tensor, shape: &[usize], slot: Slot) -> Result<()> {
-    let is_positions = matches!(slot, Slot::Tap(Tap { site: Site::Positions, .. }));
-    if tensor.shape.is_some() || is_positions && element_count(shape) != Some(tensor.len()) {
-        return Ok(());
-    }
-    let width = if let [_, .., width] = shape { *width } else { 1 };
-    let is_whole_rows = width > 0 && tensor.len().is_multiple_of(width);
-    let fits = |count: usize, dtype: Dtype| count.checked_mul(dtype.size()) == Some(tensor.data.len());
-    tensor.shape = match element_count(shape) {
-        Some(count) if count == tensor.len() => Some(shape.to_vec()),
-        Some(count) if is_whole_rows && (tensor.len() > count || tensor.len() == width) => {
-            Some(vec![tensor.len() / width, width])
-        }
-        Some(count) if Dtype::SUFFIXES.into_iter().any(|dtype| fits(count, dtype)) => None,
-        _ => {
-            let (len, shape) = (tensor.len(), &shape[..shape.len().min(8)]);
-            let problem =
-                format!("holds {len} values, not the shape {shape:?} that {MANIFEST_FILE} gives; is it cut short?");
-            return Err(Error::new(tensor.origin(), problem));
-        }
-    };
-    Ok(())
 }

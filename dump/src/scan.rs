@@ -9,7 +9,7 @@ use crate::import::names::{self, Slot};
 use crate::import::{self, Form, table};
 use crate::manifest::MANIFEST_FILE;
 use crate::tensor::Bytes;
-use crate::{Dtype, NameMap, Site, Tap, Tensor, side};
+use crate::{Copies, Dtype, NameMap, Site, Tap, Tensor, side};
 
 /// Logs, integer taps and side files are read into memory. These leave room for a prompt of a million rows.
 const LARGEST_LOG: usize = 128 << 20;
@@ -24,6 +24,8 @@ pub(crate) struct Contents {
     pub hidden_states: BTreeSet<Tap>,
     /// A log's `rows-argmax:` lines and its name, until the number of rows says whether they are chunks.
     pub argmax_lines: Option<(String, Vec<Vec<i64>>)>,
+    /// The taps on which the ranks differ.
+    pub copies: BTreeMap<Tap, Copies>,
     pub ignored: Vec<String>,
     pub notices: Vec<String>,
 }

@@ -17,7 +17,7 @@ pub struct TopK {
     pub logits: Array2<f32>,
 }
 
-/// A tensor that is never compared, and says how close a choice was.
+/// A tensor that is never compared, and says more about a tap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct SideFile {
     decode: bool,
@@ -30,6 +30,8 @@ pub(crate) enum SideKind {
     TopLogits,
     /// Of a layer's routes.
     Margin(usize),
+    /// The part of a layer's output that is no partial sum.
+    Residual(usize),
 }
 
 impl SideKind {
@@ -39,10 +41,16 @@ impl SideKind {
 }
 
 impl SideFile {
+    /// Whether it says how close a choice was, which takes a few values a row.
+    pub fn is_small(self) -> bool {
+        !matches!(self.kind, SideKind::Residual(_))
+    }
+
     /// Takes exactly the names that `Display` writes.
     pub fn named(stem: &str) -> Option<Self> {
         let layer = stem.split('.').find_map(|word| word.parse::<u16>().ok()).unwrap_or(0);
-        let kinds = [SideKind::TopIds, SideKind::TopLogits, SideKind::Margin(layer.into())];
+        let kinds =
+            [SideKind::TopIds, SideKind::TopLogits, SideKind::Margin(layer.into()), SideKind::Residual(layer.into())];
         kinds.into_iter().map(|kind| kind.file(stem.starts_with("decode."))).find(|file| file.to_string() == stem)
     }
 }
@@ -54,6 +62,7 @@ impl fmt::Display for SideFile {
             SideKind::TopIds => f.write_str("topk.ids"),
             SideKind::TopLogits => f.write_str("topk.logits"),
             SideKind::Margin(layer) => write!(f, "layer.{layer}.margin"),
+            SideKind::Residual(layer) => write!(f, "layer.{layer}.residual"),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 use memmap2::Mmap;
+use ndarray::{ArrayD, ArrayViewD};
 use rustix::fs::{Mode, OFlags};
 
 use crate::error::{Error, InFile, Result};
@@ -40,6 +41,10 @@ impl Dtype {
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F64 | Self::I64 | Self::U64 => 8,
         }
+    }
+
+    pub(crate) fn is_integer(self) -> bool {
+        !matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
     pub(crate) fn from_suffix(suffix: &str) -> Option<Self> {
@@ -141,6 +146,23 @@ impl Tensor {
     pub(crate) fn of_integers(values: &[i64], origin: String) -> Self {
         let data = bytemuck::cast_slice(values).to_vec().into();
         Self { data, dtype: Dtype::I64, shape: None, origin, fp8_rounding: None }
+    }
+
+    /// Ids and positions are below 2^24, so an f32 holds them.
+    pub(crate) fn of_array(values: ArrayViewD<f32>, is_integer: bool, origin: String) -> Self {
+        let shape = Some(values.shape().to_vec());
+        if is_integer {
+            let integers: Vec<i64> = values.iter().map(|&value| value as i64).collect();
+            return Self { shape, ..Self::of_integers(&integers, origin) };
+        }
+        let data: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self { data: data.into(), dtype: Dtype::F32, shape, origin, fp8_rounding: None }
+    }
+
+    pub(crate) fn to_array(&self) -> ArrayD<f32> {
+        let shape = self.shape.clone().unwrap_or(vec![self.len()]);
+        ArrayD::from_shape_vec(shape, self.to_f32(0..self.len()))
+            .expect("a tensor has as many values as its shape says")
     }
 
     pub fn dtype(&self) -> Dtype {

@@ -1,5 +1,6 @@
 """Gets layerbisect dumps out of engines that run in Python. Importing this package needs only NumPy."""
 
+from . import genai, openvino, sglang, vllm
 from ._capture import Capture, capture
 from ._devices import DeviceError, check_devices
 from ._folder import DumpError
@@ -7,4 +8,17 @@ from ._onnx import OnnxSession
 from ._version import __version__
 from ._writer import Writer
 
-__all__ = ["Capture", "DeviceError", "DumpError", "OnnxSession", "Writer", "__version__", "capture", "check_devices"]
+__all__ = [
+    "Capture",
+    "DeviceError",
+    "DumpError",
+    "OnnxSession",
+    "Writer",
+    "__version__",
+    "capture",
+    "check_devices",
+    "genai",
+    "openvino",
+    "sglang",
+    "vllm",
+]

@@ -4,7 +4,10 @@ import fcntl
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -27,19 +30,22 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if path.is_symlink():
-            raise DumpError(f"{path}: is a symlink, and dumps are not written through one; give the real folder")
-        try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _made(path):
             self._refuse_foreign_files()
             self._lock: int | None = self._take_lock()
-        except OSError as error:
-            raise DumpError(f"{path}: can't be made a dump folder: {error.strerror}") from error
         try:
             self._remove_earlier_dump()
         except OSError as error:
             self.release()
             raise DumpError(f"{error.filename}: can't be replaced: {error.strerror}") from error
+
+    @classmethod
+    def of_rank(cls, path: Path, rank: int) -> Self:
+        """Rank 0's part is the dump's folder itself, and the others' lie inside it."""
+        if rank == 0:
+            return cls(path)
+        with _made(path):
+            return cls(path / f"rank-{rank}")
 
     def write(self, name: str, data: bytes | np.ndarray, *, append: bool = False) -> None:
         """Makes a new file, or adds to one. It is opened anew each time: taps can outnumber the open-file limit."""
@@ -90,12 +96,24 @@ class Folder:
             raise DumpError(f"{self.path / foreign[0]}: is not a dump's, and would be lost; dump to another folder")
 
     def _remove_earlier_dump(self) -> None:
-        names = {entry.name for entry in self.path.iterdir()} - {UNFINISHED}
+        names = {entry.name for entry in self.path.iterdir() if not re.fullmatch("rank-[0-9]+", entry.name)}
+        names -= {UNFINISHED}
         ours = set(filter(_is_dump_file, names))
         for name in sorted(ours, key=lambda name: name != MANIFEST):
             (self.path / name).unlink()
         if ours == names:  # a folder that holds other things is the user's, and keeps its mode
             self.path.chmod(0o700)
+
+
+@contextmanager
+def _made(path: Path) -> Iterator[None]:
+    if path.is_symlink():
+        raise DumpError(f"{path}: is a symlink, and dumps are not written through one; give the real folder")
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise DumpError(f"{path}: can't be made a dump folder: {error.strerror}") from error
 
 
 def _is_dump_manifest(path: Path, is_beside_taps: bool) -> bool:

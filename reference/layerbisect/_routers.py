@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ._arrays import as_f32, is_array, is_float
 from ._layers import first_child
 
 _ROUTER_NAMES = ("gate", "router")
@@ -25,7 +26,7 @@ def routers(layer: Any) -> list[Router]:
     """The routers of a layer. Most have one; some have another in their attention, or one for image rows."""
     found = []
     for block in layer.modules():
-        experts = first_child(block, ("experts",))
+        experts = first_child(block, ("experts", "switch_mlp"))
         for name, child in block.named_children():
             if name in _ROUTER_NAMES and (experts is not None or _ROUTER_CLASS.search(type(child).__name__)):
                 found.append(Router(child, block, experts))
@@ -41,7 +42,7 @@ def tapped_router(layer: Any) -> Router | None:
 
 def logits_in(output: Any, inner_output: Any) -> Any:
     """The logits among a router's output, or None. `inner_output` is what its last inner part returned."""
-    floats = [each for each in _matrices(output) if each.is_floating_point()]
+    floats = [each for each in _matrices(output) if is_float(each)]
     ids = ids_in(output)
     if ids is not None:  # the chosen experts' weights have the shape of the ids, and come after the logits
         floats = floats[:1] if len(floats) > 1 or (floats and floats[0].shape[-1] > ids.shape[-1]) else []
@@ -59,8 +60,8 @@ def ids_in(values: Any) -> Any:
 
 def _matrices(values: Any) -> list[Any]:
     values = values if isinstance(values, tuple | list) else [values]
-    return [each for each in values if hasattr(each, "is_floating_point") and each.ndim > 1]
+    return [each for each in values if is_array(each) and each.ndim > 1]
 
 
 def _is_distribution(scores: Any) -> bool:
-    return bool((scores >= 0).all() and ((scores.float().sum(-1) - 1).abs() < 0.02).all())
+    return bool((scores >= 0).all() and (abs(as_f32(scores).sum(-1) - 1) < 0.02).all())

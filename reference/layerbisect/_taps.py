@@ -27,7 +27,7 @@ def is_tap(name: str) -> bool:
 
 
 def is_side_file(name: str) -> bool:
-    """Whether `name` says how close a tap's choices were: `topk.ids`, `topk.logits` or `layer.N.margin`."""
+    """Whether `name` is never compared itself, and says more about a tap, as `topk.ids` does."""
     return "beside" in _entry(name)
 
 

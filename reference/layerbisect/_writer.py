@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ._arrays import is_array, to_numpy, type_name
 from ._folder import FORMAT, FORMAT_VERSION, MANIFEST, TYPES, DumpError, Folder
 from ._positions import PLANE_COUNTS, three_planes
 from ._precisions import PRECISIONS, precision_of
@@ -26,10 +27,15 @@ class Writer:
             dump.append("layer.0.out", hidden_states)
 
     `precision` tells `compare` how much rounding to allow: f32, f16, bf16, q8, int8, fp8 or q4, in any usual spelling.
+    In a run of several `ranks`, each gives the same folder and its own `rank`, and `compare` joins their parts.
     If the block ends with an exception, the dump stays marked as unfinished and `compare` refuses it.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, precision: str | None = None) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], *, precision: str | None = None, rank: int = 0, ranks: int = 1
+    ) -> None:
+        if not 0 <= rank < ranks:
+            raise ValueError(f"rank is {rank} and ranks is {ranks}; ranks count from 0")
         if precision is not None and precision_of(str(precision)) is None:
             raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
         precision = precision and precision_of(str(precision))
@@ -40,10 +46,12 @@ class Writer:
         self._planes: dict[str, list[np.ndarray]] = {}
         self._before_closing: list[Callable[[], None]] = []  # for those who hold rows back
         self._closed = False
-        self._folder = Folder(Path(folder))
+        self._rank, self._ranks = rank, ranks
+        self._calls: dict[str, list[int]] = {}  # the rows of each `append`, by which the ranks' rows are joined
+        self._folder = Folder.of_rank(Path(folder), rank)
 
     def append(self, tap: str, rows: Any) -> None:
-        """Adds rows to a tap: a NumPy array, a torch tensor on any device, or a list.
+        """Adds rows to a tap: an array of NumPy or MLX, a torch tensor on any device, or a list.
 
         The values are copied at once and keep their type. Leading axes count as rows, so a batch axis of one does no
         harm. `positions` takes 3 x rows, or a single plane, and `layer.N.experts` takes rows x k ids.
@@ -72,6 +80,9 @@ class Writer:
                 flush()
             for tap, parts in self._planes.items():
                 self._write(tap, np.concatenate(parts, axis=1), "i32")
+                self._calls[tap] = [part.shape[1] for part in parts]
+            if self._ranks > 1:
+                self.manifest["rank"] = {"index": self._rank, "count": self._ranks, "calls": self._calls}
             manifest = {"format": FORMAT, "version": FORMAT_VERSION} | self.manifest | {"shapes": self._shapes}
             lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in manifest.items())
             self._folder.write(MANIFEST, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
@@ -99,23 +110,18 @@ class Writer:
         self._folder.write(f"{tap}.{suffix}", np.ascontiguousarray(values, TYPES[suffix]), append=known)
         self._suffixes[tap] = suffix
         self._shapes.setdefault(tap, [0, *row_shape])[0] += rows
+        self._calls.setdefault(tap, []).append(rows)
 
 
 def _to_array(values: Any) -> tuple[np.ndarray, str]:
     """The values, and the suffix of the type to store them as."""
-    if hasattr(values, "detach"):  # a torch tensor
-        type_name = str(values.dtype).removeprefix("torch.")
-        values = values.detach().cpu()
-        values = (values.float() if values.is_floating_point() and type_name not in _SUFFIXES else values).numpy()
-    else:
-        values = np.asarray(values)
-        type_name = values.dtype.name
-    array = np.atleast_1d(values)
-    if type_name == "bfloat16":
-        return array.astype(np.float32).view(np.uint32) >> 16, "bf16"
+    values = values if is_array(values) else np.asarray(values)
+    name, array = type_name(values), np.atleast_1d(to_numpy(values))
+    if name == "bfloat16":
+        return array.view(np.uint32) >> 16, "bf16"
     if array.dtype.kind in "cOSUMm":
-        raise ValueError(f"a tap holds real numbers, not {type_name}")
-    return array, _SUFFIXES.get(type_name, "i64" if array.dtype.kind in "iu" else "f32")
+        raise ValueError(f"a tap holds real numbers, not {array.dtype.name}")
+    return array, _SUFFIXES.get(name, "i64" if array.dtype.kind in "iu" else "f32")
 
 
 def _three_planes(positions: np.ndarray) -> np.ndarray:

@@ -1,15 +1,10 @@
-"""A Llama in the manner of vLLM: flat rows, a fused in-place add and norm, and heads split over ranks.
-
-As a script it is one rank of two: RANK CHECKPOINT IDS FOLDER.
-"""
+"""A Llama in the manner of vLLM: flat rows, a fused in-place add and norm, and heads split over ranks."""
 
 import json
-import sys
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from torch import distributed, nn
+from torch import nn
 from torch.nn import functional
 
 
@@ -25,17 +20,12 @@ class Norm(nn.Module):
         return x.copy_(functional.rms_norm(residual, x.shape[-1:], self.weight, self.eps)), residual
 
 
-def reduced(x):
-    if distributed.is_initialized():
-        distributed.all_reduce(x)
-    return x
-
-
 class Attention(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(1, 1, bias=False) for _ in range(4))
-        self.size, self.theta = config["head_dim"], config["rope_parameters"]["rope_theta"]
+        self.size = config["head_dim"] or config["hidden_size"] // config["num_attention_heads"]
+        self.theta = config["rope_parameters"]["rope_theta"]
         self.keys, self.values = [], []
 
     def rotate(self, x, positions):
@@ -50,7 +40,7 @@ class Attention(nn.Module):
         k, v = torch.cat(self.keys, 1), torch.cat(self.values, 1)
         mask = torch.arange(k.shape[1]) <= positions[:, None]
         mixed = functional.scaled_dot_product_attention(self.rotate(q, positions), k, v, mask, enable_gqa=True)
-        return reduced(self.o_proj(mixed.transpose(0, 1).flatten(1)))
+        return self.o_proj(mixed.transpose(0, 1).flatten(1))
 
 
 class Mlp(nn.Module):
@@ -59,14 +49,44 @@ class Mlp(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj = (nn.Linear(1, 1, bias=False) for _ in range(3))
 
     def forward(self, x):
-        return reduced(self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x)))
+        return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Experts(nn.Module):
+    """A rank runs only its `own`."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.own = range(count)
+        for index in self.own:
+            self.add_module(
+                str(index), nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in ("w1", "w2", "w3")})
+            )
+
+    def forward(self, x, chosen, weights):
+        total = torch.zeros_like(x)
+        for index in self.own:
+            w1, w2, w3 = self.get_submodule(str(index)).values()
+            total += (weights * (chosen == index)).sum(-1, keepdim=True) * w2(functional.silu(w1(x)) * w3(x))
+        return total
+
+
+class Mixture(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(1, 1, bias=False), Experts(config["num_local_experts"])
+        self.k = config["num_experts_per_tok"]
+
+    def forward(self, x):
+        scores, chosen = self.gate(x).topk(self.k)
+        return self.experts(x, chosen, scores.softmax(-1))
 
 
 class Layer(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.input_layernorm, self.post_attention_layernorm = Norm(config), Norm(config)
-        self.self_attn, self.mlp = Attention(config), Mlp()
+        self.self_attn, self.mlp = Attention(config), Mixture(config) if "num_local_experts" in config else Mlp()
 
     def forward(self, positions, hidden_states, residual):
         if residual is None:
@@ -102,7 +122,9 @@ class Port(nn.Module):
         self.lm_head, self.logits_processor = nn.Linear(1, 1, bias=False), LogitsProcessor()
         stored = load_file(folder / "model.safetensors")
         for name, weight in self.named_parameters():
-            whole = stored.get(name, stored["model.embed_tokens.weight"]).float()
+            whole = stored.get(
+                name, stored.get(name.replace("mlp", "block_sparse_moe"), stored["model.embed_tokens.weight"])
+            ).float()
             axis = 1 if "o_proj" in name or "down_proj" in name else 0
             weight.data = whole.chunk(ranks, axis)[rank] if "_proj" in name else whole
 
@@ -118,29 +140,3 @@ class Port(nn.Module):
             hidden = self(call, torch.arange(fed, fed := fed + len(call)))
             choice = self.logits_processor(self.lm_head, hidden[-1:]).argmax(-1)
             calls += [choice] if len(ids) <= fed < len(ids) + steps else []
-
-
-class ShardsRows(nn.Module):
-    """Gives a DTensor of which each rank has half the rows, as sequence parallelism does."""
-
-    def forward(self, x):
-        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-        return distribute_tensor(x, init_device_mesh("cpu", (2,)), [Shard(0)])
-
-
-def run_rank(rank, checkpoint, ids, folder):
-    import layerbisect
-
-    distributed.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
-    port = Port(checkpoint, rank, 2)
-    with layerbisect.capture(port, folder / "shared", taps="all"):
-        port.serve(ids, chunk=16)
-    sharding = nn.Sequential(ShardsRows())
-    with layerbisect.capture(sharding, folder / f"rank-{rank}", names={"0": "layer.0.out"}, rank=1):
-        sharding(torch.arange(8.0).view(4, 2))
-    distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3]), Path(sys.argv[4]))

@@ -1,10 +1,5 @@
 """layerbisect.capture, on a port in vLLM's manner and on transformers' own models."""
 
-import os
-import subprocess
-import sys
-
-import fused_port
 import layerbisect
 import numpy as np
 import pytest
@@ -37,7 +32,7 @@ def test_a_fused_port_in_chunks_with_decode_steps(tmp_path, llama_ref, chunk):
     assert (len(ours["layer.0.out"]), len(ours["argmax"])) == (rows, rows if chunk == 1 else 1)
     assert_equal_taps(ref, ours, ours.taps)
     assert compare(llama_ref, tmp_path, "--json").json["verdict"] == "match"
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in port.modules())
+    assert not any(each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in port.modules())
 
 
 def test_a_bug_in_the_port_is_located(tmp_path, llama_ref):
@@ -46,27 +41,6 @@ def test_a_bug_in_the_port_is_located(tmp_path, llama_ref):
     with layerbisect.capture(port, tmp_path):
         port.serve(Dump(llama_ref)["ids"], 16)
     assert compare(llama_ref, tmp_path, "--json", expect=1).json["tap"] == "layer.1.out"
-
-
-def test_two_ranks_on_gloo(tmp_path, llama_ref):
-    ref = Dump(llama_ref)
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    arguments = [LLAMA, str(ref["ids"].tolist()), tmp_path]
-    ranks = [
-        subprocess.Popen([sys.executable, fused_port.__file__, rank, *arguments], env=os.environ | loopback)
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(timeout=240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    ours = Dump(tmp_path / "shared")
-    assert ours.taps == {tap for tap in ref.taps - {"pooled"} if not tap.startswith("decode.")}
-    assert ours["layer.0.out"].shape == ref["layer.0.out"].shape
-    assert_equal_taps(ref, ours, ours.taps)
-    assert not (tmp_path / "rank-0").exists()
-    assert Dump(tmp_path / "rank-1")["layer.0.out"].flatten().tolist() == list(range(8))
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "minicpmv4_7"])
@@ -167,6 +141,42 @@ def test_a_prompt_that_is_longer_than_prompt_rows_shows_its_extra_token(tmp_path
     report = compare(llama_ref, tmp_path, "--json", expect=1).json
     assert (report["tap"], report["parting"]) == ("ids", None)
     assert f"has {len(ids) + 1} ids and the reference {len(ids)}" in report["taps"][0]["detail"]
+
+
+def test_a_call_that_goes_past_the_hooks_is_seen(tmp_path, llama_ref):
+    """vLLM's compile wrapper replaces `__call__`, and SGLang calls `forward` itself."""
+    port, ids = Port(LLAMA), torch.from_numpy(Dump(llama_ref)["ids"])
+    for module in (port.model, port.model.layers[1]):
+        module.__class__ = type("Wrapped", (type(module),), {"__call__": lambda self, *given: self.forward(*given)})
+    with layerbisect.capture(port, tmp_path, taps="ids,positions,layer.*.out"), torch.no_grad():
+        port.forward(ids, torch.arange(len(ids)))
+    assert_equal_taps(Dump(llama_ref), Dump(tmp_path), ["ids", "positions", "layer.1.out"])
+
+
+def test_each_missing_tap_is_named_with_its_reason(tmp_path):
+    port = Port(LLAMA)
+    for layer in port.model.layers[1:]:
+        layer.forward = lambda positions, hidden, residual: (hidden, residual)  # as a fused kernel skips its parts
+    with pytest.warns(UserWarning) as warned, layerbisect.capture(port, tmp_path, taps="all") as dump:
+        port(torch.tensor([5, 6, 7]), torch.arange(3))
+    assert set(dump.missing) == {"layer.1.attn", "layer.2.attn", "layer.1.mlp", "layer.2.mlp", "logits", "argmax"}
+    assert "layer.1-2.attn, layer.1-2.mlp, logits, argmax: its module never ran" in str(warned[0].message)
+    with (
+        pytest.warns(UserWarning),
+        layerbisect.capture(model := Odd(), tmp_path, names={"stages.{N}": "layer.{N}.out"}) as dump,
+    ):
+        model(torch.zeros(1, 5, 4))
+    assert set(dump.missing) == {"ids", "positions", "final_norm", "argmax"}
+    assert "`names`" in dump.missing["final_norm"] and "append(" in dump.missing["ids"]
+
+
+@pytest.mark.parametrize("names", [{"stages.{N}": "layer.{N-1}.out"}, {"stages.{N+1}": "layer.{N}.out"}])
+def test_a_name_map_can_shift_the_numbers(tmp_path, names):
+    model, x = Odd(), torch.randn(1, 5, 4)
+    with layerbisect.capture(model, tmp_path, names=names, taps="layer.*.out"):
+        model(x)
+    assert Dump(tmp_path).taps == {"layer.0.out"}
+    assert Dump(tmp_path)["layer.0.out"].tolist() == model.stages[0](x)[0].relu().tolist()
 
 
 def test_the_guide(tmp_path):

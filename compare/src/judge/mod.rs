@@ -8,6 +8,7 @@ mod fed_tokens;
 mod flips;
 mod floats;
 mod pixels;
+mod ranks;
 mod repeats;
 mod routes;
 mod rows;
@@ -72,7 +73,7 @@ pub(crate) fn judge(floors: Floors, measured: &Measured) -> Judged {
         };
         let report = report
             .map(|report| if is_blind(&report) { TapReport { status: Status::Unclear, ..report } } else { report });
-        judged.taps.extend(report.map(|report| name_non_finite(floors, report)));
+        judged.taps.extend(report.map(|report| name_non_finite(floors, ranks::with_copies(floors, report))));
     }
     judged.taps.extend(excerpts::judge(floors, measured));
     // A print-out of `logits` may stand beside the top-k files.

@@ -34,8 +34,8 @@ fn at_f32(report: &Report, floors: Floors, measured: &Measured, failed: usize) -
 
 fn follow_back<'a>(taps: &'a [TapReport], failed: usize, layout: &RowLayout) -> &'a TapReport {
     let (upstream, failed) = (&taps[..failed], &taps[failed]);
-    let is_lost = failed.first_non_finite().is_some() || !failed.unwritten.is_empty();
-    if failed.noise.is_none() && failed.tap.site != Site::Argmax || is_lost {
+    let is_sudden = failed.first_non_finite().is_some() || !failed.unwritten.is_empty() || !failed.ranks.is_empty();
+    if failed.noise.is_none() && failed.tap.site != Site::Argmax || is_sudden {
         return failed;
     }
     let (mut origin, rows) = (failed, SplitRows::of(failed, layout));

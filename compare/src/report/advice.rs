@@ -41,6 +41,9 @@ pub enum Advice {
     /// Some rows of this tap are all zeros.
     #[non_exhaustive]
     WriteRows { tap: Tap },
+    /// Ranks that should agree on this tap don't.
+    #[non_exhaustive]
+    CheckRanks { tap: Tap },
     /// The port's `decode.ids` are not the tokens that its own `argmax` chose.
     DumpFedTokens,
     /// Only next tokens were compared, and too few of them for a pass.
@@ -105,6 +108,11 @@ impl fmt::Display for Advice {
                 f,
                 "Check that the engine computes those rows of {tap}, and that they are copied after it has finished: \
                  in every chunk and decode step, and from the right buffer."
+            ),
+            Self::CheckRanks { tap } => write!(
+                f,
+                "Check the collectives that lead to {tap}, and that each rank has the same inputs and the same copy of \
+                 every weight that is not split."
             ),
             Self::DumpFedTokens => f.write_str(
                 "Decode greedily, and dump as decode.ids the token that each step is fed, not the one that it chooses. \

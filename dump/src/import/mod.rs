@@ -19,6 +19,7 @@ use crate::tensor::Bytes;
 use crate::{Dtype, Tensor};
 use archive::Archive;
 use fp8::Element;
+pub(crate) use torch::plain_values;
 
 /// How a file is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -19,9 +19,9 @@ pub(crate) enum Slot {
 }
 
 impl Slot {
-    /// Whether it is an integer tap or a side file, which are read into memory.
+    /// Whether it is an integer tap or a small side file, which are read into memory.
     pub fn is_copied(self) -> bool {
-        matches!(self, Self::Side(_)) || matches!(self, Self::Tap(tap) if tap.site.is_integer())
+        matches!(self, Self::Side(file) if file.is_small()) || matches!(self, Self::Tap(tap) if tap.site.is_integer())
     }
 }
 

@@ -1,5 +1,8 @@
 //! `torch.save` files: a tensor, or dicts and lists of them.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+
 use super::archive::Archive;
 use super::fp8::Element;
 use super::pickle::{self, Id, Node, Pickle};
@@ -23,18 +26,9 @@ struct Placed<'a> {
 }
 
 pub(super) fn read(file: &Bytes, origin: &str, wanted: &dyn Fn(&str) -> bool) -> Result<Entries> {
-    if !file.starts_with(b"PK") {
-        return Err(Error::new(origin, "is not in the zip format that torch.save writes by default; save it again"));
-    }
-    let mut archive = Archive::open(file).in_file(origin)?;
-    let names = archive.names();
-    let folder =
-        names.iter().find_map(|name| name.strip_suffix("/data.pkl")).ok_or("has no data.pkl").in_file(origin)?;
+    let (mut archive, folder, program) = open(file, origin)?;
     let big_endian = archive.read(&format!("{folder}/byteorder")).is_ok_and(|order| *order == *b"big");
-    let program = archive.read(&format!("{folder}/data.pkl")).in_file(origin)?;
-    let pickle = pickle::parse(&program).ok_or("holds a pickle that is damaged or over 8 MB").in_file(origin)?;
-    let leaves = leaves(&pickle).ok_or("holds too many or too deeply nested objects for a dump").in_file(origin)?;
-
+    let (pickle, leaves) = parse(&program, origin)?;
     let entries = leaves.into_iter().map(|(name, id)| {
         let Some(Placed { storage, element, offset, shape, strides }) = placed(&pickle, id).filter(|_| wanted(&name))
         else {
@@ -59,6 +53,34 @@ pub(super) fn read(file: &Bytes, origin: &str, wanted: &dyn Fn(&str) -> bool) ->
         Ok((name, Some(element.read(tensor)?)))
     });
     entries.collect()
+}
+
+/// The texts and whole numbers in a file, by the keys that lead to them.
+pub(crate) fn plain_values(path: &Path) -> Result<BTreeMap<String, String>> {
+    let (file, origin) = (Bytes::map(path)?, path.display().to_string());
+    let (_, _, program) = open(&file, &origin)?;
+    let (pickle, leaves) = parse(&program, &origin)?;
+    let plain = leaves.into_iter().filter(|(_, id)| matches!(pickle.nodes[*id], Node::Text(_) | Node::Integer(_)));
+    Ok(plain.map(|(name, id)| (name, key(&pickle.nodes[id]))).collect())
+}
+
+/// Gives the archive, the folder in it, and the pickle.
+fn open<'a>(file: &'a Bytes, origin: &str) -> Result<(Archive<'a>, String, Bytes)> {
+    if !file.starts_with(b"PK") {
+        return Err(Error::new(origin, "is not in the zip format that torch.save writes by default; save it again"));
+    }
+    let mut archive = Archive::open(file).in_file(origin)?;
+    let names = archive.names();
+    let folder =
+        names.iter().find_map(|name| name.strip_suffix("/data.pkl")).ok_or("has no data.pkl").in_file(origin)?;
+    let program = archive.read(&format!("{folder}/data.pkl")).in_file(origin)?;
+    Ok((archive, folder.to_owned(), program))
+}
+
+fn parse<'a>(program: &'a [u8], origin: &str) -> Result<(Pickle<'a>, Vec<(String, Id)>)> {
+    let pickle = pickle::parse(program).ok_or("holds a pickle that is damaged or over 8 MB").in_file(origin)?;
+    let leaves = leaves(&pickle).ok_or("holds too many or too deeply nested objects for a dump").in_file(origin)?;
+    Ok((pickle, leaves))
 }
 
 /// Everything that is not a container, under the keys and indices that lead to it, joined with dots.

@@ -27,7 +27,8 @@ impl Diagnosis<'_> {
         let tap = report.tap_report(to).and_then(|_| report.taps.iter().find(is_visible)).map_or(to, |tap| tap.tap);
 
         let is_exact_failure = |tap: &&TapReport| {
-            tap.status == Status::Diverged && matches!(tap.tap.site, Site::Ids | Site::Positions) && !tap.tap.decode
+            let is_input = matches!(tap.tap.site, Site::Ids | Site::Positions) && !tap.tap.decode;
+            tap.status == Status::Diverged && (is_input || !tap.ranks.is_empty())
         };
         let exact_failure = report.taps.iter().find(is_exact_failure).map(|failure| failure.tap);
         let not_replayed = report.tap.filter(|&tap| self.step_to(tap).is_none());
@@ -56,7 +57,10 @@ impl Diagnosis<'_> {
             let Some(step) = self.step_to(tap) else { return false };
             let is_short = residuals.step(step).layers.len() <= 1 && residuals.step(step).from.is_some();
             let rise = residuals.rise(&[step], &self.found.peers(residuals, step), Candidates::HEALTHY);
-            is_short && rise.is_none_or(|rise| rise < OVERRULING) && failure.first_non_finite().is_none()
+            is_short
+                && rise.is_none_or(|rise| rise < OVERRULING)
+                && failure.first_non_finite().is_none()
+                && failure.ranks.is_empty()
         };
         residuals.precision == report.precision
             && report.taps.iter().filter(|tap| tap.status == Status::Diverged).all(is_cleared)

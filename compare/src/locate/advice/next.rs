@@ -38,6 +38,8 @@ fn after_divergence(report: &Report, tap: Tap, context: &Context) -> Vec<Advice>
         is_non_finite: report.tap_report(tap).is_some_and(|tap| tap.first_non_finite().is_some()),
         unless_quantised: hint.is_some(),
     };
+    let has_odd_ranks = report.tap_report(tap).is_some_and(|first| !first.ranks.is_empty());
+    let (hint, check) = if has_odd_ranks { (None, Advice::CheckRanks { tap }) } else { (hint, check) };
     let [reference, ours] = [&pair.reference, &pair.ours].map(|side| side.dump.path().to_owned());
     let explain = Advice::Explain { reference, ours, flags: flags(context.options) };
     [hint, Some(check), narrowing(report, tap), Some(explain)].into_iter().flatten().collect()
