@@ -29,6 +29,7 @@ def main() -> int:
     options = parser.parse_args()
     folder = ROOT / "scratch" / "healthy" / f"seed-{options.seed}"
     runs = [Run(folder, *each) for each in product(options.model, options.prompt, options.engine)]
+    runs = [run for run in runs if run.is_judged_by("compare")]
     if not all(run.served.exists() and run.reference.exists() for run in runs):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         from .make import make  # torch takes seconds to import, and scoring needs none of it
@@ -37,14 +38,16 @@ def main() -> int:
 
     alarms = 0
     for tool in options.tool:
+        commands = [_command(tool, options.programs, run) for run in runs if run.is_judged_by(tool)]
+        codes = []
         with ThreadPoolExecutor(options.jobs) as pool:
-            asked = pool.map(ask, [_command(tool, options.programs, run) for run in runs])
-            answers = list(tqdm(asked, desc=tool, total=len(runs), disable=None))
-        for answer in (answer for answer in answers if answer.code != 0):
-            print(f"{answer.command}: {answer}")
-        passed, undecided = (sum(answer.code == code for answer in answers) for code in (0, 3))
-        failed = len(runs) - passed - undecided
-        print(f"{tool}: of {len(runs)} runs {passed} pass, {undecided} are inconclusive and {failed} fail")
+            for answer in tqdm(pool.map(ask, commands), desc=tool, total=len(commands), disable=None):
+                codes.append(answer.code)
+                if answer.code != 0:
+                    print(f"{answer.command}: {answer}", flush=True)
+        passed, undecided = codes.count(0), codes.count(3)
+        failed = len(codes) - passed - undecided
+        print(f"{tool}: of {len(codes)} runs {passed} pass, {undecided} are inconclusive and {failed} fail", flush=True)
         alarms += failed
     return int(alarms > 0)
 

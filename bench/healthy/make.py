@@ -52,6 +52,7 @@ def _make_reference(run: Run, seed: int, precisions: set[str]) -> None:
         "long": random_prompt(random, 400),
         "one-word": " the" * 120,
         "one-sentence": f"{random_prompt(random, 9)}. " * 12,
+        "numbers": ", ".join(str(random.randint(0, 9999)) for _ in range(12)),
     }[run.prompt]
     flags = ["--prompt", prompt, "--decode", str(DECODE_STEPS), "--floor", ",".join(sorted(precisions))]
     run.reference.parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,9 @@ MODELS = {
     "gpt2": "openai-community/gpt2",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-PROMPTS = ("short", "prose", "long", "one-word", "one-sentence")
+PROMPTS = ("short", "prose", "long", "one-word", "one-sentence", "numbers")
+# Granite takes minutes where the others take seconds, so it gets fewer prompts, and `--explain` fewer still.
+_GRANITE_PROMPTS = {"compare": PROMPTS[:5], "served": PROMPTS[:5], "explain": ("short", "one-sentence")}
 # With the precision that each one's user would state.
 ENGINES = {
     "bf16": "bf16",
@@ -32,6 +34,9 @@ class Run:
     model: str
     prompt: str
     engine: str
+
+    def is_judged_by(self, tool: str) -> bool:
+        return self.model != "granite" or self.prompt in _GRANITE_PROMPTS[tool]
 
     @property
     def reference(self) -> Path:

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds target/release/llama-capture against the llama.cpp installed under PREFIX, or wherever one is found.
+# A second argument is another path for the program.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 
@@ -28,10 +29,12 @@ fi
 
 libraries=$prefix/lib
 [ -e "$prefix/lib64/libllama.so" ] && libraries=$prefix/lib64
-mkdir -p "$root/target/release"
-# One translation unit, so that the standard headers are read once.
+program=${2:-$root/target/release/llama-capture}
+mkdir -p "$(dirname "$program")"
+# One translation unit, so that the standard headers are read once. Today's llama.cpp deprecates llama_decode, and build
+# 9222 has nothing else.
 printf '#include "%s"\n' "$root"/capture/llama_cpp/*.cpp |
-    ${CXX:-c++} -x c++ - -std=c++17 -O1 -Wall -Wextra -Wconversion ${CXXFLAGS:-} \
+    ${CXX:-c++} -x c++ - -std=c++17 -O1 -Wall -Wextra -Wconversion -Wno-deprecated-declarations ${CXXFLAGS:-} \
         -isystem "$prefix/include" -L "$libraries" -Wl,-rpath,"$libraries" -lmtmd -lllama -lggml -lggml-base \
-        -o "$root/target/release/llama-capture"
-echo "built target/release/llama-capture against $prefix"
+        -o "$program"
+echo "built ${program#"$root"/} against $prefix"

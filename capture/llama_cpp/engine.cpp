@@ -16,12 +16,6 @@ llama_flash_attn_type flash_attention(const Options &options) {
     return options.flash_attention == "on" ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
 }
 
-std::string metadata(const llama_model *model, const char *key) {
-    char value[64] = "";
-    llama_model_meta_val_str(model, key, value, sizeof value);
-    return value;
-}
-
 void show_progress(size_t done, size_t rows) {
     if (!isatty(STDERR_FILENO)) return;
     if (done < rows) std::fprintf(stderr, "\rrow %zu of %zu", done, rows);
@@ -121,8 +115,30 @@ void Engine::run() {
         recorder_.append("pixels", pixels.data(), pixels.size(), 1);
     if (context_) decode();
     recorder_.close();
-    if (context_ && !recorder_.saw_layers())
-        std::fputs("note: this model's graph has no l_out nodes, so no layer was dumped\n", stderr);
+    point_out_missing_taps();
+}
+
+void Engine::point_out_missing_taps() const {
+    const auto look_for = [&](const std::string &tap, int count, const char *reason) {
+        std::string missing;
+        for (int index = 0; index < count; index++) {
+            std::string name = tap;
+            if (const size_t mark = name.find('#'); mark != std::string::npos) name.replace(mark, 1, std::to_string(index));
+            if (!recorder_.has(name)) missing += (missing.empty() ? "" : ", ") + name;
+        }
+        if (!missing.empty()) std::fprintf(stderr, "note: did not get %s: %s\n", missing.c_str(), reason);
+    };
+    const char *const unnamed = "this model's graph has no node of the usual name";
+    const bool has_tower = vision_ && options_.taps != "pixels";
+    look_for("pixels", vision_ != nullptr, "the order in which transformers packs them is not known for this projector");
+    look_for("vision.embed", has_tower, unnamed);
+    look_for("vision.layer.#.out", has_tower, unnamed);
+    if (!context_) return;
+    look_for("embed", 1, unnamed);
+    look_for("layer.#.out", recorder_.layers, unnamed);
+    look_for("final_norm", 1, unnamed);
+    for (const char *block : {"layer.#.attn", "layer.#.mlp"})
+        look_for(block, options_.taps == "all" ? recorder_.layers : 0, "no node is known to be that block's output");
 }
 
 void Engine::encode(Span &span) {
@@ -135,15 +151,11 @@ void Engine::encode(Span &span) {
 void Engine::record_inputs(const Span &span) {
     recorder_.append("ids", span.ids);
     recorder_.append_positions(span.planes[0].data(), span.planes[1].data(), span.planes[2].data(), span.ids.size());
-    for (size_t set = 0; !span.rows.empty() && set < input_width_ / width_; set++) {
-        std::vector<float> rows;
-        for (size_t row = 0; row < span.ids.size(); row++) {
-            const float *values = &span.rows[row * input_width_ + set * width_];
-            rows.insert(rows.end(), values, values + width_);
-        }
-        recorder_.append(set == 0 ? "pooled" : "deepstack." + std::to_string(set - 1), rows.data(), span.ids.size(),
-                         width_);
-        if (set == 0 && context_) recorder_.append("embed", rows.data(), span.ids.size(), width_);
+    for (size_t row = 0; !span.rows.empty() && row < span.ids.size(); row++) {
+        const float *values = &span.rows[row * input_width_];
+        if (context_) recorder_.append("embed", values, 1, width_);
+        for (size_t set = 0; span.ids[row] == prompt_.image_id && set < input_width_ / width_; set++)
+            recorder_.append(set == 0 ? "pooled" : "deepstack." + std::to_string(set - 1), values + set * width_, 1, width_);
     }
 }
 
@@ -161,7 +173,12 @@ void Engine::feed_batch(const Span &span, size_t start, size_t count) {
     std::vector<llama_pos> positions;  // M-RoPE models read four planes for image rows; all else reads the first
     for (const auto &plane : span.planes)
         positions.insert(positions.end(), plane.data() + start, plane.data() + start + count);
+    for (llama_pos &position : positions) position += prompt_.offset;
     positions.resize(4 * count);
+    if (!span.slots.empty()) {
+        std::copy_n(positions.data(), count, positions.data() + 3 * count);
+        std::copy_n(span.slots.data() + start, count, positions.data());
+    }
     std::vector<int8_t> wanted(count, 1);
     llama_batch batch{};
     batch.n_tokens = static_cast<int32_t>(count);

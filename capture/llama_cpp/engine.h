@@ -27,6 +27,7 @@ private:
     void feed_batch(const Span &span, size_t start, size_t count);
     void record_head(size_t count);
     void decode();
+    void point_out_missing_taps() const;
 
     const Options options_;
     Recorder recorder_;

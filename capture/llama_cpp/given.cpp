@@ -42,6 +42,22 @@ std::vector<std::vector<float>> read_image_rows(const Options &options, const ll
     return sets;
 }
 
+// A token can have only one position, which must also be beyond all that are in the cache. MiniCPM-V 4.7 gives the
+// tokens between its tiles three, so the rows up to the last of those are fed as embeddings.
+size_t end_of_canvas(const std::vector<llama_pos> &positions) {
+    const size_t rows = positions.size() / 3;
+    size_t end = rows;
+    while (end > 0 && positions[end - 1] == positions[rows + end - 1] && positions[end - 1] == positions[2 * rows + end - 1])
+        end--;
+    return end;
+}
+
+std::vector<float> read_embed(const Options &options, size_t count) {
+    auto embed = read_tap<float>(options, "embed.f32", count);
+    require(!embed.empty(), options.inputs_from + ": has no embed.f32; dump it with --taps layers");
+    return embed;
+}
+
 }  // namespace
 
 Prompt read_inputs(const Options &options, const llama_model *model) {
@@ -56,10 +72,13 @@ Prompt read_inputs(const Options &options, const llama_model *model) {
     require(has_picture != sets.empty(), options.inputs_from + ": no id is the image placeholder; pass --image-token");
 
     Prompt prompt;
+    prompt.image_id = image_id;
     prompt.decode_ids = read_ids(options, model, "decode.ids.i32");
     const size_t width = static_cast<size_t>(llama_model_n_embd(model));
+    const size_t canvas_end = keeps_time_last(model) ? end_of_canvas(positions) : 0;
+    const auto embed = canvas_end > 0 ? read_embed(options, ids.size() * width) : std::vector<float>();
     for (size_t row = 0, image_row = 0; row < ids.size(); row++) {
-        const bool is_image = ids[row] == image_id;
+        const bool is_image = ids[row] == image_id || row < canvas_end;
         if (prompt.spans.empty() || prompt.spans.back().is_image != is_image)
             prompt.spans.emplace_back().is_image = is_image;
         Span &span = prompt.spans.back();
@@ -68,6 +87,12 @@ Prompt read_inputs(const Options &options, const llama_model *model) {
             span.planes[plane].push_back(positions.empty() ? static_cast<llama_pos>(row)
                                                            : positions[plane * ids.size() + row]);
             prompt.next_position = std::max(prompt.next_position, span.planes[plane].back() + 1);
+        }
+        if (row < canvas_end) {
+            span.slots.push_back(static_cast<llama_pos>(row));
+            span.rows.insert(span.rows.end(), embed.data() + row * width, embed.data() + (row + 1) * width);
+            prompt.offset = std::max(0, static_cast<llama_pos>(canvas_end) - span.planes[0].back());
+            continue;
         }
         if (!is_image) continue;
         for (const auto &set : sets)

@@ -1,8 +1,8 @@
 #include "prompt.h"
 
-#include <mtmd-helper.h>
-
 #include <algorithm>
+
+#include "releases.h"
 
 namespace {
 
@@ -40,29 +40,47 @@ void add_text(Prompt &prompt, std::vector<llama_token> ids) {
     prompt.spans.push_back(std::move(span));
 }
 
-void add_picture(Prompt &prompt, const mtmd_input_chunk *chunk, llama_token id, bool has_planes) {
+// MiniCPM-V 4.7's chunk also holds the tokens between its tiles. libmtmd gives no ids for them, but their number tells.
+void name_separators(Span &span, const llama_model *model) {
+    static const char *const AFTER_OVERVIEW[] = {"</image>", "</image><slice>", ""};
+    static const char *const AFTER_SLICE[] = {"</slice>", "</slice><slice>", "</slice>\n<slice>"};
+    const auto is_separator = [&](size_t row) { return row < span.ids.size() && span.planes[0][row] == span.slots[row]; };
+    for (size_t row = 0, runs = 0; row < span.ids.size(); row++) {
+        size_t length = 0;
+        while (is_separator(row + length)) length++;
+        if (length == 0) continue;
+        const auto ids = ids_of(model, length > 3 ? "" : (runs++ == 0 ? AFTER_OVERVIEW : AFTER_SLICE)[length - 1], false);
+        require(ids.size() == length, "--image: libmtmd puts other tokens between the tiles than MiniCPM-V 4.7 has");
+        for (const llama_token id : ids) span.ids[row++] = id;
+    }
+}
+
+void add_picture(Prompt &prompt, const mtmd_input_chunk *chunk, const llama_model *model, bool has_planes) {
     const llama_pos start = prompt.next_position;
-    add_text(prompt, std::vector<llama_token>(mtmd_input_chunk_get_n_tokens(chunk), id));
+    add_text(prompt, std::vector<llama_token>(mtmd_input_chunk_get_n_tokens(chunk), prompt.image_id));
     Span &span = prompt.spans.back();
     span.is_image = true;
     span.chunk = chunk;
+    const bool has_slots = has_planes && keeps_time_last(model);
     for (size_t row = 0; has_planes && row < span.ids.size(); row++) {
         const auto at = mtmd_image_tokens_get_decoder_pos(mtmd_input_chunk_get_tokens_image(chunk), start, row);
-        const uint32_t planes[] = {at.t, at.y, at.x};
+        const uint32_t planes[] = {has_slots ? at.z : at.t, at.y, at.x};
         for (size_t plane = 0; plane < 3; plane++) span.planes[plane][row] = static_cast<llama_pos>(planes[plane]);
+        if (has_slots) span.slots.push_back(static_cast<llama_pos>(at.t));
     }
+    if (has_slots) name_separators(span, model);
     prompt.next_position = start + mtmd_input_chunk_get_n_pos(chunk);
 }
 
 mtmd::input_chunks_ptr split_at_pictures(const Options &options, const std::string &text, mtmd_context *vision) {
     mtmd::bitmaps pictures;
     for (const std::string &file : options.images) {
-        mtmd_bitmap *picture = mtmd_helper_bitmap_init_from_file(vision, file.c_str());
+        mtmd_bitmap *picture = load_bitmap(vision, file);
         require(picture && !mtmd_bitmap_is_audio(picture), file + ": llama.cpp can't read it as a picture");
         pictures.entries.emplace_back(picture);
     }
     mtmd::input_chunks_ptr chunks(mtmd_input_chunks_init());
-    const mtmd_input_text input{text.c_str(), !options.raw, true};
+    const mtmd_input_text input = input_text(text, !options.raw);
     const int failure = mtmd_tokenize(vision, chunks.get(), &input, pictures.c_ptr().data(), options.images.size());
     require(failure != 1,
             "--prompt must have one " + std::string(mtmd_default_marker()) + " for each --image, or none");
@@ -81,6 +99,16 @@ llama_token placeholder(const Options &options, const llama_model *model) {
     throw std::runtime_error("--image-token wants the text of the one token that image rows replace");
 }
 
+std::string metadata(const llama_model *model, const std::string &key) {
+    char value[64] = "";
+    llama_model_meta_val_str(model, key.c_str(), value, sizeof value);
+    return value;
+}
+
+bool keeps_time_last(const llama_model *model) {
+    return metadata(model, metadata(model, "general.architecture") + ".rope.section_order") == "zyxt";
+}
+
 size_t Prompt::rows() const {
     size_t count = 0;
     for (const Span &span : spans) count += span.ids.size();
@@ -94,6 +122,7 @@ Prompt tokenize(const Options &options, const llama_model *model, mtmd_context *
         add_text(prompt, ids_of(model, text, !options.raw));
         return prompt;
     }
+    prompt.image_id = placeholder(options, model);
     prompt.chunks = split_at_pictures(options, text, vision);
     for (size_t index = 0; index < mtmd_input_chunks_size(prompt.chunks.get()); index++) {
         const mtmd_input_chunk *chunk = mtmd_input_chunks_get(prompt.chunks.get(), index);
@@ -104,7 +133,7 @@ Prompt tokenize(const Options &options, const llama_model *model, mtmd_context *
                     options.model + ": its vocabulary lacks a token that libmtmd puts around pictures");
             add_text(prompt, {ids, ids + count});
         } else {
-            add_picture(prompt, chunk, placeholder(options, model), mtmd_decode_use_mrope(vision));
+            add_picture(prompt, chunk, model, mtmd_decode_use_mrope(vision));
         }
     }
     return prompt;

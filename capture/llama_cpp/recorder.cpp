@@ -81,6 +81,7 @@ std::string Recorder::in_phase(const std::string &tap) const { return phase == P
 
 // None of these throws, because they may run inside ggml. A failure is remembered, and `close` reports it.
 void Recorder::append(const std::string &tap, const float *values, size_t rows, size_t width) {
+    written_.insert(tap);
     layerbisect_append(&dump_, in_phase(tap).c_str(), LAYERBISECT_F32, values, rows, width);
 }
 
@@ -107,10 +108,12 @@ std::string Recorder::tap_of(const ggml_tensor *node) const {
 void Recorder::record(const std::string &tap, const ggml_tensor *node) {
     if (tap == "pixels") {
         const ggml_tensor *crop = pixels_of(node);
-        pixel_layout.add(values_of(crop), static_cast<size_t>(crop->ne[1]), static_cast<size_t>(crop->ne[0]));
+        const std::vector<float> batch = values_of(crop);
+        const size_t height = static_cast<size_t>(crop->ne[1]), width = static_cast<size_t>(crop->ne[0]);
+        for (const float *one = batch.data(); one < batch.data() + batch.size(); one += 3 * height * width)
+            pixel_layout.add({one, one + 3 * height * width}, height, width);
         return;
     }
-    saw_layers_ |= tap.rfind("layer.", 0) == 0;
     const size_t rows = static_cast<size_t>(ggml_nrows(node)), width = static_cast<size_t>(node->ne[0]);
     if (node->type == GGML_TYPE_I32) {
         layerbisect_append(&dump_, in_phase(tap).c_str(), LAYERBISECT_I32, values_of<int32_t>(node).data(), rows, width);

@@ -3,6 +3,7 @@
 
 #include <ggml.h>
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,7 @@ public:
     // A cb_eval callback, whose user data is a Recorder.
     static bool on_node(ggml_tensor *node, bool ask, void *recorder);
 
-    bool saw_layers() const { return saw_layers_; }
+    bool has(const std::string &tap) const { return written_.count(tap) > 0; }
 
 private:
     std::string tap_of(const ggml_tensor *node) const;
@@ -40,5 +41,5 @@ private:
 
     std::string taps_;
     layerbisect_dump dump_{};
-    bool saw_layers_ = false;
+    std::set<std::string> written_;
 };

@@ -136,6 +136,8 @@ pub enum Pattern {
     ChannelGains,
     /// A factor on each row, or on each of its heads or experts. They are few beside the row's channels.
     RowGains,
+    /// A factor on how much each row of an attention sees of each key. They too are fewer than its channels.
+    KeyGains,
     /// A term on each output channel of a matrix.
     ChannelOffsets,
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use indicatif::ProgressBar;
 use layerbisect_dump::{Part, Precision, Site};
 
-use crate::backend::{Backend, Draw, Matrix, Observed, Step, StepInputs};
+use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step, StepInputs};
 use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, Scale, Scoped, Setting};
 use crate::residuals::{Replays, Residuals};
 use crate::search::{Findings, Search};
@@ -27,6 +27,8 @@ pub struct Synthetic {
     pub errors: Vec<Matrix>,
     /// A direction in which all rows' noise moves together, as by the rounding of a row that they all attend to.
     shared: Matrix,
+    /// Empty unless the layers choose among experts.
+    pub near_ties: Vec<NearTie>,
 }
 
 impl Synthetic {
@@ -42,7 +44,15 @@ impl Synthetic {
         };
         let steps = (0..layers).map(step).collect();
         let shared = Matrix::zeros((ROWS, WIDTH));
-        let mut backend = Self { seed, steps, healthy: Vec::new(), hypotheses: Vec::new(), errors: Vec::new(), shared };
+        let mut backend = Self {
+            seed,
+            steps,
+            healthy: Vec::new(),
+            hypotheses: Vec::new(),
+            errors: Vec::new(),
+            shared,
+            near_ties: Vec::new(),
+        };
         backend.healthy = (0..layers).map(|layer| backend.random(("output", layer))).collect();
         backend.errors = (0..layers).map(|layer| backend.noise(("port", layer))).collect();
         backend
@@ -142,6 +152,10 @@ impl Backend for Synthetic {
             output.scaled_add(NOISE, &self.noise(("draw", step, draw.index)));
         }
         Some(output)
+    }
+
+    fn near_ties(&self, _: usize, _: &Candidates, _: Draw) -> Option<Vec<NearTie>> {
+        Some(self.near_ties.clone())
     }
 
     fn inputs(&self, _: usize) -> StepInputs {

@@ -25,6 +25,9 @@ const E4M3: Grid = Grid { levels: 448.0 * 512.0, mantissa: Some(3), ..INT8 };
 const Q8_0: Grid = Grid { block: Some(32), ..INT8 };
 const Q4_0: Grid = Grid { levels: 8.0, ..Q8_0 };
 
+/// Draws of 4-bit noise have a part of the bias of quantisers that fit their scales; see docs/explain.md.
+const SHRINKAGE: f64 = 0.003;
+
 /// How an engine multiplies by one of its quantised matrices, as far as its files say.
 #[derive(Debug, Clone, Copy, Deserialize)]
 pub struct Kernel {
@@ -92,6 +95,9 @@ impl Rounding {
         let Some(grid) = self.grid() else { return self.small_weight(weight) };
         self.small_weight(grid.by_blocks(&weight, |blocks| match (self.stretch, grid.mantissa) {
             (None, _) if grid == Q4_0 => q4_0(blocks),
+            (Some(_), None) if grid == Q4_0 => {
+                (blocks * (1.0 - SHRINKAGE)).addcmul(&uniform_like(blocks), &grid.step(blocks))
+            }
             (Some(_), None) => blocks.addcmul(&uniform_like(blocks), &grid.step(blocks)),
             (stretch, _) => grid.round(blocks, stretch.unwrap_or(1.0)),
         }))

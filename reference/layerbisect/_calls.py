@@ -64,7 +64,9 @@ class Calls:
     def point_out_decode_steps(self, call_sizes: list[int]) -> None:
         if self.prompt_rows is None and call_sizes[-2:] == [1, 1] and max(call_sizes) > 1:
             advice = "if they were decode steps, pass the prompt's length as prompt_rows"
-            warnings.warn(f"the last calls had one row each, and were joined to the prompt; {advice}", stacklevel=users_frame())
+            warnings.warn(
+                f"the last calls had one row each, and were joined to the prompt; {advice}", stacklevel=users_frame()
+            )
 
     def _is_share(self, tap: str, rows: int) -> bool:
         """Whether this rank has only some of the call's rows, as under sequence parallelism."""

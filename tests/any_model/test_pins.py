@@ -4,6 +4,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from any_port import PROMPT, Subject
 from support import Dump
 
 
@@ -105,3 +106,41 @@ def test_the_search_runs_on_log_probabilities_alone(tiny, tmp_path):
     # The norms make scaling each block down the same function as scaling the embedding up.
     factor = report["cause"]["value"] ** (-1 if "embedding_multiplier" in report["cause"]["what"] else 1)
     assert (report["tap"], factor) == ("logits", pytest.approx(0.73, rel=0.05))
+
+
+def test_a_wrong_page_of_keys_is_pinned_to_the_attention(tiny, tmp_path):
+    subject = Subject(tiny("granite").checkpoint, tmp_path, "--prompt", PROMPT[:90])  # fewer rows than channels
+    model = subject.load()
+
+    def lose_a_page(_, args, kwargs):
+        mask = kwargs["attention_mask"].clone()
+        if mask.shape[2] > 1:
+            mask[..., 30:, 8:19] = -torch.inf
+        return args, kwargs | {"attention_mask": mask}
+
+    model.model.layers[1].self_attn.register_forward_pre_hook(lose_a_page, with_kwargs=True)
+    step = explained_step(subject, model, tmp_path / "ours")
+    assert step["site"] == "self_attn" and f"{len(subject.truth['ids']) - 30} miss keys" in step["shape"]
+
+
+def test_a_fused_matrix_that_is_sharded_as_a_whole_is_named(tiny, tmp_path):
+    subject = tiny("phi3")
+    model = subject.load()
+    attention = model.model.layers[1].self_attn
+    sizes = [
+        heads * attention.head_dim for heads in (model.config.num_attention_heads, *[attention.num_key_value_heads] * 2)
+    ]
+    ranks = [rank.split([size // 2 for size in sizes]) for rank in attention.qkv_proj.weight.chunk(2)]
+    attention.qkv_proj.weight.copy_(torch.cat([share for part in zip(*ranks, strict=True) for share in part]))
+    [cause] = subject.explain(subject.dump(model, tmp_path))["causes"]
+    assert (cause["id"], cause["site"], cause["layers"]) == ("fused-sharded", "self_attn.qkv_proj", [1])
+
+
+def test_a_quantiser_that_shrinks_the_weights_is_no_mistake(tiny, tmp_path):
+    subject = tiny("smollm3")
+    model = subject.load(dtype=torch.float32)
+    for weight in (weight for weight in model.model.layers.parameters() if weight.ndim == 2):
+        blocks = weight.view(-1, 32)
+        levels = (blocks / blocks.abs().amax(-1, keepdim=True) * 7.3).round()
+        blocks.copy_(levels * (levels * blocks).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True))
+    subject.explain(subject.dump(model, tmp_path), "--precision", "q4", expect=0)

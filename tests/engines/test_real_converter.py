@@ -1,24 +1,13 @@
 """--weights on the GGUF files that llama.cpp's own converter writes."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from support import MODELS, compare, probe, reference
-from support.llama_cpp import newer_source
+from support.llama_cpp import convert
 
 from fixtures.shrink import Architecture, shrink
 
 pytestmark = pytest.mark.real
-
-
-def convert(checkpoint, file, *flags):
-    script = Path(__file__).with_name("tools") / "convert_gguf.py"
-    command = [sys.executable, script, newer_source(), checkpoint, "--outfile", file, "--outtype", "q8_0", *flags]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return file
+Q8 = ["--outtype", "q8_0"]
 
 
 def assert_all_are_used(folder, checkpoint, *files):
@@ -34,12 +23,12 @@ def assert_all_are_used(folder, checkpoint, *files):
 
 def test_minicpm_v_4_7_with_merged_delta_net_inputs_and_its_projector(tmp_path):
     model = MODELS / "minicpmv4_7"
-    files = convert(model, tmp_path / "text.gguf", "--no-mtp"), convert(model, tmp_path / "mmproj.gguf", "--mmproj")
+    files = [convert(model, tmp_path / f"{flag}.gguf", f"--{flag}", *Q8) for flag in ("no-mtp", "mmproj")]
     probe(model, *assert_all_are_used(tmp_path, model, *files), "--dump", tmp_path / "ours")
     assert compare(tmp_path / "ref", tmp_path / "ours", "--json").json["verdict"] == "match"
 
 
 def test_stacked_experts_and_merged_matrices_in_split_files(tmp_path):
     model = shrink(Architecture("qwen3_moe"), tmp_path / "model")
-    convert(model, tmp_path / "moe.gguf", "--fuse-qkv", "--split-max-tensors", "16")
+    convert(model, tmp_path / "moe.gguf", "--fuse-qkv", "--split-max-tensors", "16", *Q8)
     assert_all_are_used(tmp_path, model, next(tmp_path.glob("moe-00002-*")))

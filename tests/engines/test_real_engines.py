@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import DEFAULT_PICTURE, MODELS, Dump, compare, edited_checkpoint, probe, reference, write_json
+from support import DEFAULT_PICTURE, MODELS, Dump, compare, probe, reference, write_json
 from support.engines import installed, named_by, run_tool
 from support.guides import run_guide
 from tools.cases import PROMPT, STEPS
@@ -23,7 +23,7 @@ class Runs:
         self.folder = folder
 
     def add(self, name, family, *, wrong_base=False, floor="bf16", **settings):
-        """The engine's checkpoint also has the rope's base where older code looks for it."""
+        """The engine's checkpoint also has some keys as older releases of transformers wrote them."""
 
         def with_base(config):
             text = config.get("text_config", config)
@@ -31,6 +31,8 @@ class Runs:
             text["rope_theta"] = rope["rope_theta"] = WRONG_BASE if wrong_base else rope["rope_theta"]
             text["rope_scaling"] = rope if "mrope_section" in rope else None
             text["head_dim"] = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
+            if "vision_config" in config:
+                config["vision_config"]["model_type"] = config["model_type"]
 
         (case := self.folder / name).mkdir()
         model = MODELS / family if (MODELS / family).exists() else shrink(Architecture(family), case / "model")
@@ -47,8 +49,8 @@ class Runs:
         dumps = self.folder / name / "ref", self.folder / name / "ours"
         report = compare(*dumps, "--json").json
         missing = [tap for tap in report["unchecked"] if tap in Dump(dumps[0]).taps and len(Dump(dumps[0])[tap])]
-        is_excused = lambda tap: tap.removeprefix("decode.").startswith(lacks) or report["parting"] and "decode" in tap
-        assert [tap for tap in missing if not is_excused(tap)] == []
+        missing = [tap for tap in missing if not (report["parting"] and tap.startswith("decode."))]
+        assert [tap for tap in missing if not tap.removeprefix("decode.").startswith(lacks)] == []
         assert probe("--explain", *dumps, "--json").json["verdict"] in ("match", "noise")
         return {tap["tap"]: tap for tap in report["taps"]}
 
@@ -94,7 +96,7 @@ def test_onnx_runtime_genai(runs):
 def test_openvino(runs):
     runs.add("text", "qwen3", floor="bf16,q8")
     runs.add("request", "llama", floor="bf16,q8", request=True)
-    runs.add("picture", "idefics3", floor="bf16,q8")
+    runs.add("picture", "qwen3_5", floor="bf16,q8")
     runs.add("bug", "llama", wrong_base=True, floor="bf16,q8")
     run_tool(installed("openvino"), "openvino_runs.py", runs.folder)
     runs.assert_passes("text")

@@ -61,7 +61,12 @@ def named_by(variable, what):
 
 def environment():
     paths = os.pathsep.join([str(ROOT / "reference"), str(ROOT / "tests" / "engines")])
-    return {"VLLM_CPU_KVCACHE_SPACE": "1"} | os.environ | _PRIVATE | {"PYTHONPATH": paths}
+    return (
+        {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        | os.environ
+        | _PRIVATE
+        | {"PYTHONPATH": paths}
+    )
 
 
 def run_script(python, *arguments, cwd):

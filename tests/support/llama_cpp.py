@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,12 +44,22 @@ def newer_source():
     return next(folder.glob("*/vendor/llama.cpp"))
 
 
-def build(prefix):
-    subprocess.run([ROOT / "capture" / "llama_cpp" / "build.sh", prefix], check=True)
+def build(prefix, *program):
+    subprocess.run([ROOT / "capture" / "llama_cpp" / "build.sh", prefix, *program], check=True)
 
 
-def llama_capture(*arguments, expect=0):
-    return _process(PROGRAMS / "llama-capture", arguments, expect, {})
+def llama_capture(*arguments, expect=0, program=PROGRAMS / "llama-capture"):
+    return _process(program, arguments, expect, {})
+
+
+def convert(checkpoint, file, *flags):
+    """With the newer source's own converter."""
+    script = ROOT / "tests" / "engines" / "tools" / "convert_gguf.py"
+    done = subprocess.run(
+        [sys.executable, script, newer_source(), checkpoint, "--outfile", file, *flags], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return file
 
 
 def quantize(prefix, source, target, kind):

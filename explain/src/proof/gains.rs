@@ -1,12 +1,12 @@
 //! Whether the error of a step that no hypothesis explains lies in the channels or the rows of one module.
 
-use super::thresholds::{LEFT_BY_A_FITTED_VALUE, MENDED_ROWS, WRONG_ROW};
+use super::thresholds::{LEFT_BY_A_FITTED_VALUE, LEFT_BY_NO_LOOK_ALIKE, MENDED_ROWS, WRONG_ROW};
 use crate::backend::{Gains, NearTie, Pattern};
 use crate::hypothesis::Candidates;
 use crate::residuals::{Noise, Residual, Residuals, quantile};
 
 /// Gains that were fitted on every other wrong row, and the share of the other rows' squared error that they explain.
-/// `None` unless they leave only rounding there. Gains on rows are too few to fit anything but their own pattern, so
+/// `None` unless they leave only rounding there. Gains on rows or keys are too few to fit anything but their own pattern, so
 /// they are fitted and tested on all.
 pub fn proved_gains(
     residuals: &Residuals,
@@ -21,6 +21,7 @@ pub fn proved_gains(
     let wrong =
         (0..before.rows.len()).filter(|&row| (WRONG_ROW..f32::INFINITY).contains(&before.rows[row]) && is_steady(row));
     let (fitted, held_out): (Vec<usize>, Vec<usize>) = match pattern {
+        Pattern::KeyGains => (wrong.clone().collect(), wrong.collect()),
         Pattern::RowGains => {
             ((0..before.rows.len()).filter(|&row| before.rows[row].is_finite()).collect(), wrong.collect())
         }
@@ -35,5 +36,6 @@ pub fn proved_gains(
     let energy = |rows: Vec<f32>| rows.into_iter().map(|error| f64::from(error).powi(2)).sum::<f64>();
     let left = energy(of_held_out(&after)) / energy(of_held_out(&before));
     let is_rounding = quantile(&of_held_out(&after), MENDED_ROWS) <= WRONG_ROW.into();
-    (is_rounding && left <= LEFT_BY_A_FITTED_VALUE).then_some((gains, 1.0 - left))
+    let most_left = if pattern == Pattern::KeyGains { LEFT_BY_NO_LOOK_ALIKE } else { LEFT_BY_A_FITTED_VALUE };
+    (is_rounding && left <= most_left).then_some((gains, 1.0 - left))
 }

@@ -50,6 +50,7 @@ impl<'a> Claim<'a> {
         claim.leaves_steps_like_their_peers(peers)
             && Claim::new(claim.residuals, retested, claim.candidate, claim.others.clone()).misfit_is_noise()
             && claim.stays_significant()
+            && claim.is_more_than_flips()
     }
 
     /// Rules out an error of rounding that all rows share, such as that of a row which they all attend to. Only the
@@ -59,6 +60,19 @@ impl<'a> Claim<'a> {
         steps.len() > budget::RETESTED_STEPS
             || residuals.project_with_draws(steps, all, others, Noise::Own, budget::draws_to_confirm).z_score()
                 >= Z_SCORE
+    }
+
+    /// Rules out a mistake that merely tips a few near-ties, as rounding may have done too.
+    fn is_more_than_flips(&self) -> bool {
+        let surprise = |&step: &usize| self.residuals.surprise_as_flips(step, &self.all, &self.others);
+        self.steps.iter().map(surprise).sum::<f64>() >= Z_SCORE.powi(2) / 2.0
+    }
+
+    /// Rules out a known mistake that mimics in some layers the unknown bug that is left in their `peers`.
+    pub fn is_apart_from_unknown_bugs(&self, peers: &[usize]) -> bool {
+        self.steps.is_empty()
+            || self.is_no_look_alike()
+            || !peers.iter().any(|&peer| self.residuals.is_unexplained(peer, &self.all))
     }
 
     /// A step that is still wrong holds another bug, and says nothing about this one.

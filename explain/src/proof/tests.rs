@@ -3,7 +3,7 @@
 use ndarray::Array2;
 
 use super::Claim;
-use crate::backend::Matrix;
+use crate::backend::{Matrix, NearTie};
 use crate::hypothesis::Candidates;
 use crate::synthetic::{ROWS, Synthetic};
 
@@ -70,6 +70,31 @@ fn leaves_steps_like_their_peers() {
         )
     };
     assert_eq!([leaving(0.0, 0.5), leaving(1.0, 0.5), leaving(1.0, 2.0)], [true, false, true]);
+}
+
+#[test]
+fn is_more_than_flips() {
+    let in_rows = |count: usize, margin: f32| {
+        let mut port = Synthetic::new(1, 1);
+        port.near_ties = vec![NearTie { margin, flip_error: 0.0 }; ROWS];
+        let is_changed = Array2::from_shape_fn((ROWS, 1), |(row, _)| f32::from(row < count));
+        let candidate = port.add(port.random("signature") * is_changed);
+        Claim::new(&port.residuals(), &[0], &candidate, Candidates::default()).is_more_than_flips()
+    };
+    assert_eq!([in_rows(2, 0.5), in_rows(2, 20.0), in_rows(ROWS, 0.5)], [false, true, true]);
+}
+
+#[test]
+fn is_apart_from_unknown_bugs() {
+    let beside = |unknown: f32, size: f32| {
+        let mut port = Synthetic::new(1, 2);
+        let signature = port.random("signature") * size;
+        port.plant(&signature, [0]);
+        port.plant(&(port.random("other") * unknown), [1]);
+        let candidate = port.add(signature).in_layers(Some([0].into()));
+        Claim::new(&port.residuals(), &[0], &candidate, Candidates::default()).is_apart_from_unknown_bugs(&[0, 1])
+    };
+    assert_eq!([beside(0.0, 2.0), beside(10.0, 2.0), beside(10.0, 20.0)], [true, false, true]);
 }
 
 #[test]

@@ -63,7 +63,9 @@ pub fn describe(
     } else if let Some((pin, explained)) = diagnosis.pin() {
         let share = (1000.0 * explained).floor() / 10.0;
         let evidence = match pin {
-            Pin::Gains(Pattern::RowGains, _) | Pin::InSomeRows(_) => format!("That explains {share}% of their error"),
+            Pin::Gains(Pattern::RowGains | Pattern::KeyGains, _) | Pin::InSomeRows(_) => {
+                format!("That explains {share}% of their error")
+            }
             Pin::Gains(..) => {
                 format!("That was fitted on half of those rows, and explains {share}% of the error in the others")
             }

@@ -9,12 +9,17 @@ const MARGIN_SCALE: f32 = 0.9;
 /// How many standard deviations more flips than expected a port may have.
 const COUNT_DEVIATIONS: f32 = 4.0;
 
+/// That rounding flips it.
+pub fn chance(tie: &NearTie) -> f32 {
+    1.0 / (1.0 + (tie.margin / MARGIN_SCALE).exp())
+}
+
 /// Raises the `noise` of the rows that a flip can explain to their own error, but not past what that flip would make.
 ///
 /// Only as many rows are excused as may have flipped. A bug that hits all near-ties is still a bug.
 pub fn excuse(noise: &mut [f32], errors: &[f32], ties: &[NearTie]) {
     let mut rows: Vec<usize> = (0..ties.len()).filter(|&row| ties[row].margin < NearTie::REACH).collect();
-    let expected: f32 = rows.iter().map(|&row| 1.0 / (1.0 + (ties[row].margin / MARGIN_SCALE).exp())).sum();
+    let expected: f32 = rows.iter().map(|&row| chance(&ties[row])).sum();
     let most = (expected + COUNT_DEVIATIONS * expected.sqrt()) as usize + 1;
 
     rows.retain(|&row| errors[row] > noise[row]);

@@ -72,6 +72,9 @@ pub enum Noise {
     Own,
 }
 
+/// A row that changes by less than this share has only been summed in another order.
+const UNCHANGED: f32 = 1e-5;
+
 /// A step, the mistakes that act in it, and the noise.
 type Key = (usize, String, Noise);
 
@@ -122,6 +125,16 @@ impl<'a> Residuals<'a> {
             |(with, without)| f64::from(distance(with, without) / norm(without).max(1e-12)).min(f64::from(f32::MAX));
         let rows: Vec<f64> = with.outer_iter().zip(without.outer_iter()).map(relative).collect();
         mean_square(&rows).sqrt() / self.storage_error(step)
+    }
+
+    /// Minus the logarithm of the chance that rounding flips a near-tie in each row that `with` changes.
+    pub fn surprise_as_flips(&self, step: usize, with: &Candidates, without: &Candidates) -> f64 {
+        let ties = self.replays.near_ties(step, without, self.precision);
+        let replays = self.comparable(step, with).zip(self.comparable(step, without));
+        let Some((with, without)) = replays.filter(|_| !ties.is_empty()) else { return f64::INFINITY };
+        let rows = with.outer_iter().zip(without.outer_iter()).zip(&*ties);
+        let changed = rows.filter(|((with, without), _)| distance(*with, *without) > UNCHANGED * norm(*without));
+        changed.map(|(_, tie)| -f64::from(flips::chance(tie)).ln()).sum()
     }
 
     /// How much of the error these mistakes could take away at their best size. Only the order means anything.

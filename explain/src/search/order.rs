@@ -216,10 +216,13 @@ impl<'a> Search<'a> {
 
     /// This comes last: until then the mistake is taken out like any other, or the search would find it over and over.
     fn set_faint_findings_aside(&mut self) {
-        let (residuals, all) = (self.residuals, self.found.mistakes());
+        let (residuals, all, examined) = (self.residuals, self.found.mistakes(), &self.found.examined);
         let is_faint = |Finding { candidate, steps }: &mut Finding| {
-            let claim = Claim::new(residuals, steps, candidate, all.other_than(candidate));
-            !candidate.hypothesis.traits.is_overflow && !claim.where_explained().fitted_value_explains_enough()
+            let claim = Claim::new(residuals, steps, candidate, all.other_than(candidate)).where_explained();
+            let is_like = |&other: &usize| residuals.step(other).kind == residuals.step(steps[0]).kind;
+            let peers: Vec<usize> = examined.iter().copied().filter(is_like).collect();
+            let stands = || claim.fitted_value_explains_enough() && claim.is_apart_from_unknown_bugs(&peers);
+            !candidate.hypothesis.traits.is_overflow && !stands()
         };
         let faint: Vec<Finding> = self.found.named.extract_if(.., is_faint).collect();
         self.found.resemblance = faint.into_iter().next();

@@ -7,7 +7,7 @@ use ndarray::Axis;
 use super::group::{Found, Group};
 use crate::backend::{Backend, Draw, Gains, Matrix, NearTie, Observed, Pattern, Step, StepInputs};
 use crate::hypothesis::{Candidate, Candidates, Scoped};
-use crate::proof::thresholds::WRONG_ROW;
+use crate::proof::thresholds::{LEFT_BY_NO_LOOK_ALIKE, WRONG_ROW};
 use crate::proof::{Claim, proved_gains};
 use crate::residuals::{Noise, Replays, Residuals};
 
@@ -22,10 +22,17 @@ pub fn pin(residuals: &Residuals, step: usize, mistakes: &Candidates) -> Option<
     let by_gains = |pattern| {
         proved_gains(residuals, step, mistakes, pattern).map(|(gains, share)| (Pin::Gains(pattern, gains), share))
     };
-    by_gains(Pattern::ChannelGains)
-        .or_else(|| in_wrong_rows(residuals, step, mistakes))
-        .or_else(|| by_gains(Pattern::RowGains))
-        .or_else(|| by_gains(Pattern::ChannelOffsets))
+    let others = [Pattern::RowGains, Pattern::ChannelOffsets, Pattern::KeyGains].into_iter().filter_map(by_gains);
+    let in_rows = std::iter::once_with(|| in_wrong_rows(residuals, step, mistakes)).flatten();
+    // Near the noise, one pattern can stand in for another, so a loose fit waits for a better one.
+    let mut best: Option<(Pin, f64)> = None;
+    for (pin, share) in by_gains(Pattern::ChannelGains).into_iter().chain(in_rows).chain(others) {
+        if share >= 1.0 - LEFT_BY_NO_LOOK_ALIKE {
+            return Some((pin, share));
+        }
+        best.get_or_insert((pin, share));
+    }
+    best
 }
 
 fn in_wrong_rows(residuals: &Residuals, step: usize, known: &Candidates) -> Option<(Pin, f64)> {

@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter from the source folder given first. It knows no tiny tokenizer, so it writes none."""
+"""Runs llama.cpp's converter from the source folder given first."""
 
 import runpy
 import sys
@@ -8,13 +8,5 @@ sys.path[:0] = [source, f"{source}/gguf-py"]
 
 from conversion.base import TextModel  # noqa: E402
 
-describe = TextModel.prepare_metadata
-
-
-def without_vocabulary(model, vocab_only):
-    model.set_vocab = model._set_vocab_none
-    describe(model, vocab_only)
-
-
-TextModel.prepare_metadata = without_vocabulary
+TextModel.get_vocab_base_pre = lambda *_: "qwen2"  # it knows the tokenizers of published models only
 runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")

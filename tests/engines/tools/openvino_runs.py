@@ -15,7 +15,10 @@ def in_chunks(model, case):
         request = layerbisect.openvino.InferRequest(model, dump)
         for rows in np.split(np.arange(len(case.ids)), range(CHUNK, len(case.ids), CHUNK)):
             given = {"input_ids": case.ids[rows], "position_ids": rows, "attention_mask": np.ones(rows[-1] + 1)}
-            request.infer({name: each[None].astype(np.int64) for name, each in given.items()} | {"beam_idx": [0]})
+            request.infer(
+                {name: each[None].astype(np.int64) for name, each in given.items()}
+                | {"beam_idx": np.zeros(1, np.int32)}
+            )
 
 
 for case in cases():

@@ -230,6 +230,7 @@ impl Backend for Worker<'_> {
         let pattern = match pattern {
             Pattern::ChannelGains => "channel_gains",
             Pattern::RowGains => "row_gains",
+            Pattern::KeyGains => "key_gains",
             Pattern::ChannelOffsets => "channel_offsets",
         };
         let request = Request::Gains { step, mistakes: texts(mistakes), pattern, rows: rows.into() };

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..edits.patches import named_arguments, with_arguments
+from ..model import Model
 from ..sites import with_first
 from .shapes import in_words
 
@@ -42,6 +43,10 @@ class Fit:
     def visitor(self) -> Callable[[Tensor], Tensor]:
         """What one replay does to each tensor that passes the spot."""
         raise NotImplementedError
+
+    def applied(self, model: Model, is_inside: Callable[[], bool]) -> AbstractContextManager[Any]:
+        visit = self.visitor()
+        return self.spot.hook(lambda rows: visit(rows) if is_inside() else rows)
 
     def in_words(self, site: str, head: int | None) -> str:
         raise NotImplementedError

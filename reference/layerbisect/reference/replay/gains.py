@@ -11,24 +11,27 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..edits.attention_calls import AttentionCalls
 from ..edits.kinds.experts import mixing_weights
 from ..edits.kinds.layouts import head_width
-from ..edits.patches import named_arguments
+from ..edits.patches import Patches, named_arguments
 from ..edits.places import is_norm, places_of
 from ..errors import InputError
 from .channel import Message
 from .fits import ChannelGains, ChannelOffsets, Fit, RowGains, Spot
+from .keys import KeyGains
 from .run import Mistakes
 from .shapes import groupings
 from .steps import Step
 
 _MOST_SPOTS = 80  # a step with more spans several layers, and the user is told to dump those
 _FINALISTS = 3
-_GLANCE, _THOROUGH = 8, 40  # iterations
+_GLANCE, _THOROUGH, _FOR_KEYS = 8, 40, 120  # iterations
 # The outputs of one matrix are often the inputs of the next. Fits this near, in the logarithm of the loss, are a tie.
 _TIE = 0.05
 # Gains on rows can't be tested on other rows, so each must answer for this many values of the output.
 _VALUES_PER_ROW_GAIN = 8
+_VALUES_PER_KEY_GAIN = 1.5  # these must explain nearly all of the error, which chance can't
 
 _Fit = TypeVar("_Fit", bound=Fit)
 
@@ -49,15 +52,19 @@ class GainFitter:
         """What was found, and the step's output with it. `pattern` is one of `Pattern` in explain/src/backend.rs."""
         fits = {"channel_gains": self._channel_gains, "channel_offsets": self._offsets, "row_gains": self._row_gains}
         passing = self._passing()
-        candidates: list[Fit] = [fit for spot, tensors in passing.items() for fit in fits[pattern](spot, tensors)]
+        if pattern == "key_gains":
+            candidates: list[Fit] = list(self._key_gains())
+        else:
+            candidates = [fit for spot, tensors in passing.items() for fit in fits[pattern](spot, tensors)]
         if not 0 < len(candidates) <= _MOST_SPOTS:
             raise InputError("it has no matrix, or too many to try each")
         glanced = sorted((self._optimised(fit, _GLANCE) for fit in candidates), key=lambda fit: fit.loss)
-        finalists = [self._optimised(fit, _THOROUGH) for fit in glanced[:_FINALISTS]]
+        iterations = _FOR_KEYS if pattern == "key_gains" else _THOROUGH
+        finalists = [self._optimised(fit, iterations) for fit in glanced[:_FINALISTS]]
         finalists = [self._simplified(fit) if isinstance(fit, ChannelGains) else fit for fit in finalists]
         least = min(map(self._score, finalists))
         tied = [fit for fit in finalists if self._score(fit) <= least + _TIE]
-        fit = max(tied, key=lambda fit: list(passing).index(fit.spot))
+        fit = max(tied, key=lambda fit: [each.spot for each in candidates].index(fit.spot))
         places = places_of(self._step.stage.model)
         site, head = places.of[fit.spot.module].path, head_width(places.parent.get(fit.spot.module))
         values = fit.gains.tolist() if isinstance(fit, ChannelGains) else []
@@ -102,11 +109,25 @@ class GainFitter:
             size, part = head, "each head of each row that enters {site}"
         else:
             return
-        # In a decode step, the calls before the last ones are the prompt's.
-        first = len(tensors) - len(self._step.stage.course.decode_ids) if self._step.plan.decode else 0
+        first = self._first_call(len(tensors))
         counts = tuple(tensor.numel() // size * (index >= first) for index, tensor in enumerate(tensors))
         if 0 < sum(counts) * _VALUES_PER_ROW_GAIN <= self._output_size:
             yield RowGains(spot, torch.ones(sum(counts)), counts, part)
+
+    def _key_gains(self) -> Iterator[Fit]:
+        stage, found = self._step.stage, defaultdict(list)
+        with Patches(stage.model) as patches:
+            patches.part(AttentionCalls).watch(lambda call: found[call.module].extend([call] * stage.is_inside))
+            self._step.rehearse()
+        for module, calls in found.items():
+            first = self._first_call(len(calls))
+            sizes = [call.query.shape[2] * call.key.shape[2] for call in calls[first:]]
+            if 0 < sum(sizes) * _VALUES_PER_KEY_GAIN <= self._output_size:
+                yield KeyGains.of(module, [*[None] * first, *calls[first:]])
+
+    def _first_call(self, calls: int) -> int:
+        """In a decode step, the calls before the last ones are the prompt's."""
+        return max(0, calls - len(self._step.stage.course.decode_ids)) if self._step.plan.decode else 0
 
     def _simplified(self, fit: ChannelGains) -> ChannelGains:
         """The fit with as few different gains as the data call for."""
@@ -164,8 +185,8 @@ class GainFitter:
     def _replay(self, fit: Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
         @contextmanager
         def applied() -> Iterator[None]:
-            visit, stage = fit.visitor(), self._step.stage
-            with fit.spot.hook(lambda rows: visit(rows) if stage.is_inside else rows), self._mistakes.applied(), mode():
+            stage = self._step.stage
+            with self._mistakes.applied(), fit.applied(stage.model, lambda: stage.is_inside), mode():
                 yield
 
         # No other replay may share this one's output of the tower.

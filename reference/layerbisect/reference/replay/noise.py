@@ -14,6 +14,9 @@ from ..arithmetic import Arithmetic
 from ..grids import OF_WEIGHTS, Grid, power_of_two, uniform_like
 from ..rounding import half_type, in_f32, with_rounded_input
 
+# Draws of 4-bit noise have a part of the bias of quantisers that fit their scales; see docs/explain.md.
+_SHRINKAGE = 0.003
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -23,7 +26,8 @@ class Draw:
     def quantised(self, weight: Tensor, axis: int, seed: int) -> Tensor:
         """`weight` in f32 with errors as if it were quantised along `axis`."""
         random = torch.Generator().manual_seed(seed << 8 | self.index)
-        return OF_WEIGHTS[self.precision].drawn(weight.movedim(axis, -1), random).movedim(-1, axis).contiguous()
+        drawn = OF_WEIGHTS[self.precision].drawn(weight.movedim(axis, -1), random).movedim(-1, axis).contiguous()
+        return drawn.mul_(1 - _SHRINKAGE) if self.precision == "q4" else drawn
 
 
 class Noise(TorchFunctionMode):

@@ -62,7 +62,10 @@ def _from_far_edge(bits: int, blocks: Tensor) -> Tensor:
 def _microscaled(blocks: Tensor) -> Tensor:
     scale = (blocks.abs().amax(-1, keepdim=True).clamp(min=_TINY).log2().floor() - 2).exp2()
     levels = _E2M1.to(blocks.device)
-    return levels[torch.bucketize(blocks.abs() / scale, (levels[1:] + levels[:-1]) / 2)].copysign(blocks) * scale
+    return (
+        levels[torch.bucketize((blocks.abs() / scale).contiguous(), (levels[1:] + levels[:-1]) / 2)].copysign(blocks)
+        * scale
+    )
 
 
 def _in_blocks(name: str, rule: Callable[[Tensor], Tensor], *blocks: int | None) -> list[Quantiser]:

@@ -18,6 +18,7 @@ from . import (
     modules,
     norms,
     positions,
+    shards,
     user,
     weights,
 )
@@ -37,6 +38,7 @@ _DERIVED = (
     norms,
     weights,
     layouts,
+    shards,
 )
 OFFERS = [part.offer for part in _DERIVED]
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {

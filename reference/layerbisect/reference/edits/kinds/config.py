@@ -158,7 +158,10 @@ def _other_words(offers: Offers, setting: Setting) -> list[str]:
     if type(value) is int and name.endswith("_layer"):  # as which of a tower's layers gives the image rows
         return [str(value + 1), str(value - 1)]
     if type(value) is int and (_COUNTS.search(name) or _SIZES.search(name)):
-        return [str(value // 2), str(value * 2)] if value > 16 else list(other_counts(value).names)
+        if re.search("per_tok|top_?k", name) and value <= 16:
+            return list(other_counts(value).names)
+        near = {1, 2, value - 1, value + 1} if value <= 16 else set()
+        return [str(other) for other in sorted((near | {value // 2, value * 2}) - {0, -1, value})]
     if not isinstance(value, list | tuple) or not value or not all(type(item) in (int, float, str) for item in value):
         return []
     # One word stands for a whole list.

@@ -37,7 +37,7 @@ _MIXES: dict[Wording, Callable[[Tensor], Tensor]] = {
 
 def offer(offers: Offers) -> None:
     for module, call in offers.trace.calls.items():
-        if count := _count(module):
+        if count := expert_count(module):
             offers.add(_DEAD, module, "", Choice(tuple(map(str, range(count)))))
             tensors = {name: (seen.shape, seen.is_float) for name, seen in call.arguments.items() if type(seen) is Seen}
             if _routing(tensors):
@@ -46,7 +46,7 @@ def offer(offers: Offers) -> None:
                     offers.add(wording, module)
 
 
-def _count(module: Any) -> int:
+def expert_count(module: Any) -> int:
     """How many experts a module holds, stacked or as numbered children; 0 for any other module."""
     stacked = {len(weight) for _, weight in weights_of(module) if weight.ndim == 3}
     if "expert" not in type(module).__name__.lower():
@@ -63,22 +63,31 @@ def _routing(tensors: dict[str, tuple[Any, bool]]) -> tuple[str, str] | None:
     return None
 
 
+def chosen_experts(arguments: dict[str, Any]) -> list[str]:
+    """The name of the argument that chooses a module's experts, if it has one."""
+    return _routing_arguments(arguments)[:1]
+
+
 def mixing_weights(arguments: dict[str, Any]) -> list[str]:
     """The name of the argument that mixes a module's experts, if it has one."""
+    return _routing_arguments(arguments)[1:]
+
+
+def _routing_arguments(arguments: dict[str, Any]) -> list[str]:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    return list((_routing({name: (each.shape, each.is_floating_point()) for name, each in tensors.items()}) or ())[1:])
+    return list(_routing({name: (each.shape, each.is_floating_point()) for name, each in tensors.items()}) or ())
 
 
 def _edit_mix(module: Any, edit: Any, otherwise: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = {name: value for name, value in named_arguments(module, args, kwargs).items() if isinstance(value, Tensor)}
-    if names := _routing({name: (value.shape, value.is_floating_point()) for name, value in given.items()}):
+    given = named_arguments(module, args, kwargs)
+    if names := _routing_arguments(given):
         args, kwargs = with_arguments(module, args, kwargs, {names[1]: edit(given[names[0]], given[names[1]])})
         return forward(*args, **kwargs)
     return otherwise(module, partial(forward, *args, **kwargs))
 
 
 def _find(patches: Patches, fault: Fault) -> list[Any]:
-    modules = list(filter(_count, patches.places.find(fault, fault.target)))
+    modules = list(filter(expert_count, patches.places.find(fault, fault.target)))
     if not modules:
         raise fault.error(f"{fault.target!r} holds no experts")
     return modules
@@ -93,8 +102,8 @@ def _kill(patches: Patches, fault: Fault) -> None:
 
     dead = fault.whole(0)
     for module in _find(patches, fault):
-        if dead >= _count(module):
-            raise fault.error(f"{fault.target!r} has {_count(module)} experts, counted from 0")
+        if dead >= expert_count(module):
+            raise fault.error(f"{fault.target!r} has {expert_count(module)} experts, counted from 0")
         patches.wrap(module, partial(_edit_mix, module, lambda chosen, w: w * (chosen != dead), with_zero_weights))
 
 

@@ -75,7 +75,7 @@ def _queries_and_keys(attention: Any) -> list[Any]:
     return [child for name, child in attention.named_children() if _QUERY_OR_KEY.fullmatch(name)]
 
 
-def _reorder(patches: Patches, module: Any, name: str, order: Callable[[Tensor], Tensor]) -> None:
+def reorder(patches: Patches, module: Any, name: str, order: Callable[[Tensor], Tensor]) -> None:
     """Reorders a weight's outputs, and its bias with them. `order` rearranges the numbers of the channels."""
 
     def edit(axis: int, weight: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def _swap_halves(patches: Patches, fault: Fault) -> None:
     fault.no_value()
     modules, name = find_weights(patches, fault)
     for module in modules:
-        _reorder(patches, module, name, lambda channels: channels.view(2, -1).flip(0))
+        reorder(patches, module, name, lambda channels: channels.view(2, -1).flip(0))
 
 
 def _regroup(patches: Patches, fault: Fault) -> None:
@@ -101,7 +101,7 @@ def _regroup(patches: Patches, fault: Fault) -> None:
     shape = (-1, parts, width) if fault.kind == _AS_INTERLEAVED.kind else (parts, -1, width)
     modules, name = find_weights(patches, fault)
     for module in modules:
-        _reorder(patches, module, name, lambda channels: channels.view(shape).transpose(0, 1))
+        reorder(patches, module, name, lambda channels: channels.view(shape).transpose(0, 1))
 
 
 def _permute_heads(patches: Patches, fault: Fault) -> None:
@@ -112,7 +112,7 @@ def _permute_heads(patches: Patches, fault: Fault) -> None:
             raise fault.error(f"{fault.target!r} is no attention with projections of its own for queries and keys")
         shape = (-1, 2, width // 2) if to_neighbours else (-1, width // 2, 2)
         for projection in _queries_and_keys(attention):
-            _reorder(patches, projection, "weight", partial(lambda shape, channels: channels.view(shape).mT, shape))
+            reorder(patches, projection, "weight", partial(lambda shape, channels: channels.view(shape).mT, shape))
 
 
 MAKERS = {

@@ -26,6 +26,7 @@ _SCALED = Wording(
     "multiplies the output of {site} by {value}",
     "Take the output of {site} as it is: look for a factor that is missing or applied twice.",
 )
+_MOST_COUNTS = 6
 _ACTIVATION = Wording("activation", _MODULE, "uses {value} for {site}, which is {name}", "Use {name} for {site}.")
 _CENTRING = Wording("norm-centring", _MODULE, "{does} the mean in {site}", "Compute {site} as {right}.")
 _NORM_WIDTH = Wording(
@@ -109,7 +110,9 @@ def _offer_attribute(offers: Offers, module: Any, name: str, value: float) -> No
 
 
 def other_counts(count: float) -> Choice:
-    others = {1, 2, count - 1, count + 1, count // 2, count * 2} - {0, -1, count}
+    """All that are near, since a neighbour of the true count fits well enough to pass for it."""
+    others = {*range(1, min(int(count), _MOST_COUNTS) + _MOST_COUNTS + 1), count - 1, count + 1, count // 2, count * 2}
+    others -= {0, -1, count}
     return Choice(tuple(str(int(other)) for other in sorted(others)))
 
 
@@ -189,8 +192,14 @@ def _centre(patches: Patches, fault: Fault) -> None:
 
 def _change_width(patches: Patches, fault: Fault) -> None:
     width = None if fault.value == "all" else fault.whole(1)
+    normalise_in_pieces(patches, fault, lambda _: width)
+
+
+def normalise_in_pieces(patches: Patches, fault: Fault, piece_of: Callable[[int], int | None]) -> None:
+    """`piece_of` gives the width of a piece from that of the norm. None means all heads together."""
 
     def edit(norm: Any, given: Tensor, output: Tensor) -> Tensor:
+        width = piece_of(given.shape[-1])
         epsilon = next((value for name, value in vars(norm).items() if "eps" in name), None) or 0
         squares = given.float().square()
         if width is None:

@@ -1,5 +1,6 @@
 """Weights that a converter or loader got wrong: their values, their layout, or which tensor was taken."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,7 @@ from ..patches import Patches
 from ..places import is_norm
 
 _AS_STORED = "Load `{name}` of {site} as the checkpoint stores it, and use it as the model's code does."
+_BLOCK = 32  # of llama.cpp's 4-bit formats, in which a byte holds two values
 _LARGE = 1 << 26  # values; a table of the vocabulary is too slow to copy for each of many unlikely layouts
 
 
@@ -56,6 +58,24 @@ def _is_kernel(module: Any, name: str, weight: Tensor) -> bool:
 
 def _is_patch_kernel(module: Any, name: str, weight: Tensor) -> bool:
     return _is_kernel(module, name, weight) and weight.ndim > 3 and weight.shape[-1] == weight.shape[-2]
+
+
+def _embeds_patches(module: Any, name: str, weight: Tensor) -> bool:
+    """A matrix whose input is a square patch of three colours."""
+    return (
+        isinstance(module, nn.Linear)
+        and name == "weight"
+        and 3 * math.isqrt(weight.shape[1] // 3) ** 2 == weight.shape[1]
+    )
+
+
+def _is_packed(module: Any, name: str, weight: Tensor) -> bool:
+    return isinstance(module, nn.Linear) and _is_matrix(module, name, weight) and weight.shape[1] % _BLOCK == 0
+
+
+def _regrouped(weight: Tensor, *shape: int) -> Tensor:
+    """Exchanges the last two of the axes that `shape` cuts the inputs into."""
+    return weight.unflatten(-1, shape).mT.flatten(1)
 
 
 def _is_added(module: Any, name: str, weight: Tensor) -> bool:
@@ -104,6 +124,26 @@ _RULES = [
         ),
         _is_patch_kernel,
         lambda w: w.movedim(1, -1).reshape(w.shape),
+    ),
+    _Rule(
+        _wording("by-colour", 4, "feeds {site} each patch colour by colour, where it takes it pixel by pixel"),
+        _embeds_patches,
+        lambda w: _regrouped(w, 3, -1),
+    ),
+    _Rule(
+        _wording("by-pixel", 4, "feeds {site} each patch pixel by pixel, where it takes it colour by colour"),
+        _embeds_patches,
+        lambda w: _regrouped(w, -1, 3),
+    ),
+    _Rule(
+        _wording("nibbles-as-neighbours", 6, "takes a byte of {site} for neighbours, which are half a block apart"),
+        _is_packed,
+        lambda w: _regrouped(w, -1, 2, _BLOCK // 2),
+    ),
+    _Rule(
+        _wording("nibbles-as-halves", 6, "puts the two values of a byte of {site} half a block apart"),
+        _is_packed,
+        lambda w: _regrouped(w, -1, _BLOCK // 2, 2),
     ),
 ]
 _SCALED = _wording("scaled", 8, "multiplies `{name}` of {site} by {value}")
