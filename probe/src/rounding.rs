@@ -25,8 +25,10 @@ const E4M3: Grid = Grid { levels: 448.0 * 512.0, mantissa: Some(3), ..INT8 };
 const Q8_0: Grid = Grid { block: Some(32), ..INT8 };
 const Q4_0: Grid = Grid { levels: 8.0, ..Q8_0 };
 
-/// Draws of 4-bit noise have a part of the bias of quantisers that fit their scales; see docs/explain.md.
+/// Each draw has a part of the bias that some engines' rounding has; see "Bias" in docs/explain.md. This is a 4-bit matrix's.
 const SHRINKAGE: f64 = 0.003;
+/// And this is a 16-bit product's, in its type's epsilon.
+const TRUNCATION: f64 = 1.0 / 16.0;
 
 /// How an engine multiplies by one of its quantised matrices, as far as its files say.
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -109,7 +111,12 @@ impl Rounding {
             Some(kernel) if self.precision != Precision::F32 => kernel.inputs,
             _ => self.grid().map(|grid| if grid == Q4_0 { Q8_0 } else { grid }),
         };
-        let Some(grid) = grid else { return x.shallow_clone() };
+        let Some(grid) = grid else {
+            return match self.stretch.and(self.half_kind()) {
+                Some(kind) => x * (1.0 - TRUNCATION * if kind == Kind::Half { 2f64.powi(-10) } else { 2f64.powi(-7) }),
+                None => x.shallow_clone(),
+            };
+        };
         // Stretching an integer grid widens its errors, so it is moved only a little, and both ways.
         let stretch = |by: f64| if grid.mantissa.is_some() { by } else { 127.0 / (112.0 + 10.0 * by) };
         grid.by_blocks(x, |blocks| grid.round(blocks, self.stretch.map_or(1.0, stretch)))

@@ -103,7 +103,7 @@ def _exposed(model: Any, names: Mapping[str, str] | None) -> tuple[Any, dict[str
     """A copy of the model in which the taps are outputs, and the name of each tap's tensor."""
     model = model.clone()
     own = {port.get_node().get_name(): port.any_name for port in model.inputs}
-    nodes = [node for node in model.get_ordered_ops() if node.get_type_name() not in ("Constant", "Result")]
+    nodes = _leading_to_outputs(model)
 
     def name_of(output: Any) -> str:
         """Few values have a name of their own, so they go by their node's."""
@@ -125,6 +125,16 @@ def _exposed(model: Any, names: Mapping[str, str] | None) -> tuple[Any, dict[str
     for name in sorted(set(values.values()) - set(own.values())):
         model.add_outputs(ports[name])[0].get_tensor().add_names({name})
     return model, values
+
+
+def _leading_to_outputs(model: Any) -> list[Any]:
+    """In an order in which they can run. Those that only update the model's state would pass for a layer's last."""
+    needed, nodes = {node.get_name() for node in model.get_results()}, []
+    for node in reversed(model.get_ordered_ops()):
+        if node.get_name() in needed:
+            needed.update(value.get_node().get_name() for value in node.input_values())
+            nodes += [node] * (node.get_type_name() not in ("Constant", "Result"))
+    return nodes[::-1]
 
 
 def _precision_of(model: Any, request: Any) -> str | None:

@@ -144,3 +144,17 @@ def test_a_quantiser_that_shrinks_the_weights_is_no_mistake(tiny, tmp_path):
         levels = (blocks / blocks.abs().amax(-1, keepdim=True) * 7.3).round()
         blocks.copy_(levels * (levels * blocks).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True))
     subject.explain(subject.dump(model, tmp_path), "--precision", "q4", expect=0)
+
+
+def test_kernels_that_round_towards_zero_are_no_mistake(tiny, tmp_path):
+    subject = tiny("granite")
+    model = subject.load()
+
+    def truncated(matrix, args, _):
+        product = args[0].float() @ matrix.weight.float().T
+        return (product.view(torch.int32) & -(1 << 16)).view(torch.float32).bfloat16()
+
+    for layer in model.model.layers:
+        for matrix in (layer.self_attn.o_proj, layer.mlp.down_proj):
+            matrix.register_forward_hook(truncated)
+    subject.explain(subject.dump(model, tmp_path), expect=0)

@@ -105,10 +105,17 @@ def test_openvino(runs):
     runs.assert_named("bug")
 
 
+@quick
+def test_msprobe(runs):
+    runs.add("text", "llama")
+    run_tool(installed("tools"), "msprobe_runs.py", runs.folder)
+    assert {tap["status"] for tap in runs.assert_passes("text", lacks="argmax").values()} == {"match"}
+
+
 def test_vllm(runs):
     python = named_by("VLLM_PYTHON", "the Python of an environment that has vLLM")
     runs.add("text", "qwen3", tensor_parallel_size=2)
-    runs.add("bug", "llama", wrong_base=True, pipeline_parallel_size=2)
+    runs.add("bug", "llama", wrong_base=True)
     runs.add("picture", "qwen3_vl")
     run_tool(python, "vllm_runs.py", runs.folder)
     taps = runs.assert_passes("text")
@@ -123,6 +130,8 @@ def test_sglang(runs):
     runs.add("bug", "llama", wrong_base=True)
     runs.add("picture", "qwen3_vl")
     run_tool(python, "sglang_runs.py", runs.folder)
-    runs.assert_passes("text")
-    runs.assert_passes("picture")
+    for name in ("text", "picture"):
+        runs.assert_passes(name)
+        own = compare(runs.folder / name / "ref", runs.folder / name / "own", "--json").json
+        assert {"ids", "positions", "embed", "layer.1.out", "final_norm"} <= {tap["tap"] for tap in own["taps"]}
     runs.assert_named("bug")

@@ -78,7 +78,10 @@ fn set_aside_mistakes(pair: &Pair, measured: &Measured, taps: &mut Vec<TapReport
     let unread = pair.ours.unread.iter();
     let unread: Vec<_> = unread.map(|&tap| TapReport::new(tap, Status::Mistapped, Vec::new())).collect();
     let dumps = Dumps { reference: &pair.reference, ours: &pair.ours, layout: pair.layout() };
-    mistakes.extend(capture_mistakes::in_placement(dumps, measured, taps));
+    // All ranks are captured alike, so what only some have wrong was not taken wrongly.
+    let has_odd_ranks = |tap: &Tap| taps.iter().any(|report| report.tap == *tap && !report.ranks.is_empty());
+    let misplaced = capture_mistakes::in_placement(dumps, measured, taps);
+    mistakes.extend(misplaced.into_iter().filter(|mistake| !mistake.taps.iter().any(has_odd_ranks)));
     for report in taps.iter_mut().filter(|report| report.first_non_finite().is_none()) {
         if mistakes.iter().any(|mistake| mistake.taps.contains(&report.tap)) {
             (report.status, report.detail) = (Status::Mistapped, None);

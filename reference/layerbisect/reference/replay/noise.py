@@ -14,8 +14,9 @@ from ..arithmetic import Arithmetic
 from ..grids import OF_WEIGHTS, Grid, power_of_two, uniform_like
 from ..rounding import half_type, in_f32, with_rounded_input
 
-# Draws of 4-bit noise have a part of the bias of quantisers that fit their scales; see docs/explain.md.
-_SHRINKAGE = 0.003
+# Each draw has a part of the bias that some engines' rounding has; see "Bias" in docs/explain.md.
+_SHRINKAGE = 0.003  # of a 4-bit matrix
+_TRUNCATION = 1 / 16  # of a 16-bit product, in its type's epsilon
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class Noise(TorchFunctionMode):
         return grid.drawn(rows, self._random)
 
     def _rounded(self, exact: Tensor, dtype: torch.dtype) -> Tensor:
-        noise = uniform_like(exact, self._random)
-        return exact.addcmul(noise, power_of_two(exact), value=torch.finfo(dtype).eps).to(dtype)
+        noise, epsilon = uniform_like(exact, self._random), torch.finfo(dtype).eps
+        return (exact * (1 - _TRUNCATION * epsilon)).addcmul_(noise, power_of_two(exact), value=epsilon).to(dtype)
 
     def _looked_up(self, ids: Tensor, rows: Tensor, grid: Grid) -> Tensor:
         """A token has the same errors wherever it stands."""
