@@ -6,6 +6,11 @@ set shell := ["bash", "-euo", "pipefail", "-c"]
 # `reference` sets this for itself, but tests and benchmarks have imported torch before they call it.
 export THP_MEM_ALLOC_ENABLE := "1"
 
+# ONNX Runtime reports nothing to its makers.
+export ORT_DISABLE_TELEMETRY := "1"
+
+parallel := "--numprocesses auto --maxprocesses 4 --dist loadfile"
+
 [private]
 default:
     @just --list --unsorted
@@ -21,11 +26,15 @@ build:
 # Run the tests that need no download; arguments go to pytest
 test *args: build
     cargo test --release --locked --workspace
-    OMP_NUM_THREADS=1 pytest -m "not real" --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
+    OMP_NUM_THREADS=1 pytest -m "not real and not engine" {{parallel}} "$@"
 
 # Run the tests on real weights and engines, which need micromamba, chromium and ffmpeg; arguments go to pytest
 test-real *args: build
-    pytest -m real "$@"
+    OMP_NUM_THREADS=1 pytest -m real {{parallel}} "$@"
+
+# Capture each real engine, healthy and with a bug; VLLM_PYTHON, SGLANG_PYTHON and NEWER_LLAMA_CPP_PREFIX add those three
+test-engines *args: build
+    pytest -m engine "$@"
 
 # Install the last commit as a wheel, with pip from git and with cargo, and run each with the checkout gone
 test-install *args: build
@@ -51,7 +60,7 @@ fixtures *args:
 full-size *args: build
     python bench/full_size.py "$@"
 
-# Measure speed; or run one of accuracy, bugs, coverage, experts, compare_speed and probe_speed, with the further arguments
+# Measure speed; or run one of accuracy, bugs, coverage, experts, healthy, compare_speed and probe_speed, with the further arguments
 bench *args: build
     for name in ${1:-compare_speed probe_speed}; do python -m "bench.$name" "${@:2}"; done
 

@@ -19,7 +19,8 @@ _MLX_GROUP = 64
 def load(checkpoint: Path, engine: str) -> Any:
     has_tower = hasattr(AutoConfig.from_pretrained(checkpoint), "vision_config")
     kind = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
-    kernels = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    # Granite's unscaled scores overflow f16, so there they stay inside one kernel, as they do in engines.
+    kernels = {"attn_implementation": "sdpa" if engine == "f16" else "eager", "experts_implementation": "eager"}
     model: Any = kind.from_pretrained(checkpoint, dtype=_TYPES.get(engine, torch.bfloat16), **kernels)
     model.requires_grad_(False)
     decoder = model.get_decoder() if has_tower else model.base_model

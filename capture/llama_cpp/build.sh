@@ -36,5 +36,6 @@ mkdir -p "$(dirname "$program")"
 printf '#include "%s"\n' "$root"/capture/llama_cpp/*.cpp |
     ${CXX:-c++} -x c++ - -std=c++17 -O1 -Wall -Wextra -Wconversion -Wno-deprecated-declarations ${CXXFLAGS:-} \
         -isystem "$prefix/include" -L "$libraries" -Wl,-rpath,"$libraries" -lmtmd -lllama -lggml -lggml-base \
-        -o "$program"
+        -o "$program.$$"
+mv "$program.$$" "$program"  # an earlier one may be running
 echo "built ${program#"$root"/} against $prefix"

@@ -1,4 +1,4 @@
-"""The folders of SGLang's dumper and of msprobe, made here from a reference. test_real_engines.py runs the real tools."""
+"""The folders of SGLang's dumper and of msprobe, made from a reference. test_real_engines.py runs the real tools."""
 
 from itertools import count
 
@@ -118,5 +118,5 @@ def test_msprobe_on_two_ranks_of_which_one_goes_wrong(tmp_path, ref):
         assert set(statuses(ref, folder).values()) == {"match"} and len(statuses(ref, folder)) == 14
     write(("model.norm", 1))
     report = compare(ref, tmp_path, "--json", expect=1).json
-    assert [(tap["tap"], tap["ranks"]) for tap in report["taps"] if "ranks" in tap][0] == (report["tap"], [1])
+    assert next((tap["tap"], tap["ranks"]) for tap in report["taps"] if "ranks" in tap) == (report["tap"], [1])
     assert report["tap"] == "final_norm"

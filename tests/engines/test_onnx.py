@@ -1,5 +1,7 @@
 """layerbisect.OnnxSession, on real exports."""
 
+import shutil
+
 import numpy as np
 import onnx
 import pytest
@@ -52,6 +54,23 @@ def test_blocks_and_a_changed_weight(exported, tmp_path):
 def test_a_name_that_matches_nothing(exported, tmp_path):
     with Writer(tmp_path) as dump, pytest.raises(ValueError, match=r"model\.onnx; near it: model\.layers\.0"):
         OnnxSession(exported / "model.onnx", dump, {"model.layer.{N}": "layer.{N}.out"})
+
+
+def test_bound_inputs_and_outputs_and_weights_behind_a_symlink(exported, tmp_path):
+    for name in ("model.onnx", "model.onnx.data"):  # as in the hub's cache
+        (tmp_path / name).symlink_to(shutil.copy(exported / name, tmp_path / f"blob-{len(name)}"))
+    ids = Dump(exported / "ref")["ids"].astype(np.int64)[None]
+    with pytest.warns(UserWarning, match="positions"), Writer(tmp_path / "ours", precision="f32") as dump:
+        session = OnnxSession(tmp_path / "model.onnx", dump)
+        binding = session.io_binding()
+        binding.bind_cpu_input("input_ids", ids)
+        binding.bind_output("logits")
+        session.run_with_iobinding(binding)
+    [logits] = binding.copy_outputs_to_cpu()
+    assert logits[0].argmax(-1).tolist() == Dump(exported / "ref")["argmax"].tolist()
+    assert "CPUExecutionProvider" in session.get_providers()
+    assert Dump(tmp_path / "ours").taps == Dump(exported / "ours").taps
+    assert compare(exported / "ref", tmp_path / "ours", "--json").json["verdict"] == "match"
 
 
 class Small(nn.Module):

@@ -11,6 +11,7 @@ import sharded_port
 from sharded_port import HEALTHY, reference_of
 from support import MODELS, Dump, compare, probe, reference
 from support.engines import environment
+from support.guides import run_guide
 
 from fixtures.shrink import Architecture, shrink
 
@@ -158,3 +159,7 @@ def test_shards_that_make_up_no_row_are_an_error(tmp_path, llama_ref):
         with layerbisect.Writer(tmp_path, rank=rank, ranks=4) as dump:
             dump.append("layer.0.out", np.array_split(Dump(llama_ref)["layer.0.out"], 4, 1)[rank])
     assert "dump every rank" in compare(llama_ref, tmp_path, expect=2).stderr
+
+
+def test_the_guide(tmp_path):
+    run_guide("engines/ranks.md", tmp_path)

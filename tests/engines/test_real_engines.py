@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 from support import DEFAULT_PICTURE, MODELS, Dump, compare, probe, reference, write_json
@@ -14,6 +15,8 @@ from fixtures.shrink import Architecture, shrink
 pytestmark = pytest.mark.engine
 quick = pytest.mark.real
 WRONG_BASE = 123_456
+vllm_python = partial(named_by, "VLLM_PYTHON", "the Python of an environment that has vLLM")
+sglang_python = partial(named_by, "SGLANG_PYTHON", "the Python of an environment that has SGLang")
 
 
 class Runs:
@@ -113,7 +116,7 @@ def test_msprobe(runs):
 
 
 def test_vllm(runs):
-    python = named_by("VLLM_PYTHON", "the Python of an environment that has vLLM")
+    python = vllm_python()
     runs.add("text", "qwen3", tensor_parallel_size=2)
     runs.add("bug", "llama", wrong_base=True)
     runs.add("picture", "qwen3_vl")
@@ -125,7 +128,7 @@ def test_vllm(runs):
 
 
 def test_sglang(runs):
-    python = named_by("SGLANG_PYTHON", "the Python of an environment that has SGLang")
+    python = sglang_python()
     runs.add("text", "qwen3")
     runs.add("bug", "llama", wrong_base=True)
     runs.add("picture", "qwen3_vl")
@@ -135,3 +138,17 @@ def test_sglang(runs):
         own = compare(runs.folder / name / "ref", runs.folder / name / "own", "--json").json
         assert {"ids", "positions", "embed", "layer.1.out", "final_norm"} <= {tap["tap"] for tap in own["taps"]}
     runs.assert_named("bug")
+
+
+@pytest.mark.parametrize(
+    ("page", "python"),
+    [
+        pytest.param("mlx", lambda: installed("tools"), marks=quick),
+        pytest.param("genai", lambda: installed("tools"), marks=quick),
+        pytest.param("openvino", lambda: installed("openvino"), marks=quick),
+        ("vllm", vllm_python),
+        ("sglang", sglang_python),
+    ],
+)
+def test_the_guide(tmp_path, page, python):
+    run_guide(f"engines/{page}.md", tmp_path, python=python())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .files import ROOT
+from .files import ROOT, installing
 
 # Each lies on top of our own packages. The tools pin older releases of torch than ours and run on ours all the same,
 # so they come without their dependencies, and what else they need is listed apart. That also leaves
@@ -40,15 +40,18 @@ _PRIVATE = {
 
 def installed(name):
     """The Python of an environment under scratch/, which is made on first use."""
-    folder, (tools, needs) = ROOT / "scratch" / "environments" / name, _ENVIRONMENTS[name]
-    python = folder / "bin" / "python"
-    if not (finished := folder / ".installed").exists() or finished.read_text() != tools + needs:
-        subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True)
-        Path(sysconfig.get_path("purelib", vars={"base": folder}), "ours.pth").write_text(sysconfig.get_path("purelib"))
-        install = ["uv", "pip", "install", "--quiet", "--python", python]
-        subprocess.run([*install, "--constraints", ROOT / "requirements.txt", *needs.split()], check=True)
-        subprocess.run([*install, "--no-deps", *tools.split()], check=True)
-        finished.write_text(tools + needs)
+    tools, needs = _ENVIRONMENTS[name]
+    with installing(f"environments/{name}") as folder:
+        python = folder / "bin" / "python"
+        if not (finished := folder / ".installed").exists() or finished.read_text() != tools + needs:
+            subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True)
+            Path(sysconfig.get_path("purelib", vars={"base": folder}), "ours.pth").write_text(
+                sysconfig.get_path("purelib")
+            )
+            install = ["uv", "pip", "install", "--quiet", "--python", python]
+            subprocess.run([*install, "--constraints", ROOT / "requirements.txt", *needs.split()], check=True)
+            subprocess.run([*install, "--no-deps", *tools.split()], check=True)
+            finished.write_text(tools + needs)
     return python
 
 

@@ -1,7 +1,9 @@
 """The fixtures, and inputs made from them."""
 
+import fcntl
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -61,3 +63,12 @@ def write_frames(folder, count, height=120, width=200):
     for index in range(count):
         blobs(height, width, seed=index).save(folder / f"frame{index + 8}.png")
     return folder
+
+
+@contextmanager
+def installing(name):
+    """Gives a folder under scratch/, which no other test process may fill meanwhile."""
+    (folder := ROOT / "scratch" / name).parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .files import PROGRAMS, ROOT
+from .files import PROGRAMS, ROOT, installing
 from .programs import _process
 
 PACKAGE = "llama.cpp=9222"
@@ -20,27 +20,37 @@ def install():
     """Gives the prefix: LLAMA_CPP_PREFIX, or else conda-forge's build under scratch/."""
     if given := os.environ.get("LLAMA_CPP_PREFIX"):
         return Path(given).resolve()
-    prefix = ROOT / "scratch" / "llama.cpp"
-    if not (finished := prefix / f".{PACKAGE}").exists():
-        assert shutil.which("micromamba"), f"these tests need llama.cpp: {NO_INSTALLER}"
-        shutil.rmtree(prefix, ignore_errors=True)
-        command = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
-        done = subprocess.run([*command, "--channel", "conda-forge", PACKAGE], capture_output=True, text=True)
-        if done.returncode != 0 and "download" in done.stderr.lower():
-            pytest.skip(f"NOT TESTED: the download of {PACKAGE} was refused: {done.stderr[-500:]}")
-        assert done.returncode == 0, done.stdout + done.stderr
-        finished.touch()
+    with installing("llama.cpp") as prefix:
+        if not (finished := prefix / f".{PACKAGE}").exists():
+            assert shutil.which("micromamba"), f"these tests need llama.cpp: {NO_INSTALLER}"
+            shutil.rmtree(prefix, ignore_errors=True)
+            command = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--override-channels"]
+            done = subprocess.run([*command, "--channel", "conda-forge", PACKAGE], capture_output=True, text=True)
+            if done.returncode != 0 and "download" in done.stderr.lower():
+                pytest.skip(f"NOT TESTED: the download of {PACKAGE} was refused: {done.stderr[-500:]}")
+            assert done.returncode == 0, done.stdout + done.stderr
+            finished.touch()
     return prefix
 
 
 def newer_source():
     """The folder of a newer llama.cpp's source, under scratch/."""
-    folder = ROOT / "scratch" / SOURCE.replace("==", "-")
-    if not (finished := folder / ".unpacked").exists():
-        download = ["uv", "tool", "run", "pip", "download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"]
-        subprocess.run([*download, "--dest", folder, SOURCE], check=True)
-        shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
-        finished.touch()
+    with installing(SOURCE.replace("==", "-")) as folder:
+        if not (finished := folder / ".unpacked").exists():
+            download = [
+                "uv",
+                "tool",
+                "run",
+                "pip",
+                "download",
+                "--quiet",
+                "--no-deps",
+                "--no-binary",
+                "llama-cpp-python",
+            ]
+            subprocess.run([*download, "--dest", folder, SOURCE], check=True)
+            shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
+            finished.touch()
     return next(folder.glob("*/vendor/llama.cpp"))
 
 

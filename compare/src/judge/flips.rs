@@ -36,6 +36,8 @@ pub(super) struct Row {
     /// Relative. NaN if the port doesn't show it.
     error: f64,
     pub is_flipped: bool,
+    /// Whether it counts as flipped only because it may attend to a row that has.
+    follows: bool,
     /// That it has taken other experts.
     pub chance: f64,
     /// The most error that it gets by attending to flipped rows.
@@ -87,7 +89,7 @@ impl<'a> Flips<'a> {
         let (since, earlier) = last.map_or((0, &[][..]), |(&site, rows)| (routers_before(site), rows));
         let floor = floors.float_tap(site.into());
 
-        let (mut rows, mut candidates, mut chances) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut rows, mut candidates, mut chances, mut attending) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let mut disturbances = Disturbances::default();
         for (index, &error) in errors.iter().enumerate() {
             let before = earlier.get(index).filter(|before| before.error.is_finite());
@@ -99,8 +101,7 @@ impl<'a> Flips<'a> {
             let mut chance_before = 0.0;
             for &(routes, noise) in &self.routers[before.map_or(0, |_| since)..end] {
                 row.is_flipped |= routes.differs(index) == Some(true);
-                let chance =
-                    routes.differs(index).map_or_else(|| chance(routes.margin(index), noise.max(upset)), f64::from);
+                let chance = routes.differs(index).map_or_else(|| chance(routes, index, noise.max(upset)), f64::from);
                 // `max` takes a margin that is not known for a wide one.
                 row.chance += (1.0 - row.chance) * chance.max(0.0);
                 chance_before = if site.layer() == Some(routes.layer) { chance_before } else { row.chance };
@@ -109,6 +110,8 @@ impl<'a> Flips<'a> {
             let is_candidate = !row.is_flipped && row.chance > UNLIKELY && row.error > level && row.error.is_finite();
             candidates.extend(is_candidate.then_some((index, row.error / level)));
             chances.extend((!row.is_flipped).then_some((index, row.chance)));
+            let may_attend = !row.is_flipped && level < row.error && row.error <= disturbances.largest;
+            attending.extend(may_attend.then_some(index));
             // Only a flip in an earlier layer can be handed on.
             disturbances.add(match before.filter(|before| before.is_flipped) {
                 Some(before) => before.error,
@@ -121,6 +124,14 @@ impl<'a> Flips<'a> {
         candidates.sort_by(|a, b| b.1.total_cmp(&a.1));
         for (index, _) in candidates.into_iter().take(self.most(chances.into_iter())) {
             rows[index].is_flipped = true;
+        }
+        // A row that attends mostly to one flipped row fares like it. Few do, so one is allowed for each flip.
+        attending.retain(|&index| !rows[index].is_flipped);
+        attending.sort_by(|&a, &b| rows[b].error.total_cmp(&rows[a].error));
+        let [flipped, following] =
+            [|row: &&Row| row.is_flipped, |row: &&Row| row.follows].map(|is| earlier.iter().filter(is).count());
+        for index in attending.into_iter().take(flipped.saturating_sub(2 * following)) {
+            (rows[index].is_flipped, rows[index].follows) = (true, true);
         }
         Some(rows)
     }
@@ -139,9 +150,10 @@ impl<'a> Flips<'a> {
     }
 }
 
-/// The chance that noise of this relative size flips a route with this relative margin.
-pub(super) fn chance(margin: f64, noise: f64) -> f64 {
-    1.0 / (1.0 + (margin / (MARGIN_SCALE * noise)).exp())
+/// The chance that noise of this relative size flips a row's route. With many experts, several pairs are within its reach.
+pub(super) fn chance(routes: &Routes, row: usize, noise: f64) -> f64 {
+    let holds = |margin: f64| 1.0 / (1.0 + (-margin / (MARGIN_SCALE * noise)).exp());
+    1.0 - routes.margins(row).map(holds).product::<f64>()
 }
 
 /// A site's errors through the prompt and on into the decode steps, with NaN where it was not compared.

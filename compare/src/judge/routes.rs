@@ -91,11 +91,11 @@ pub(super) fn experts(floors: Floors, measured: &Measured, flips: &Flips, tap: T
     let (seen, floor) = (flips::errors_through(floors, measured, router), floors.float_tap(router.tap(tap.decode)));
     let earlier = flips.given(tap.site, &vec![f32::NAN; first + report.errors.len()]).unwrap_or_default();
     let chance = |row: usize| {
-        let (margin, floor) = (routes.margin(first + row), floor.of(floors.pair.layout().kind(tap, row)).p90);
+        let floor = floor.of(floors.pair.layout().kind(tap, row)).p90;
         let earlier = earlier.get(first + row).copied().unwrap_or_default();
         match seen.get(first + row).filter(|error| error.is_finite()) {
-            Some(&error) => flips::chance(margin, floor.max(error.into())),
-            None => flips::chance(margin, floor.hypot(earlier.carried)).max(earlier.chance),
+            Some(&error) => flips::chance(routes, first + row, floor.max(error.into())),
+            None => flips::chance(routes, first + row, floor.hypot(earlier.carried)).max(earlier.chance),
         }
     };
     let clear: Vec<usize> = flipped.iter().copied().filter(|&row| chance(row) < UNLIKELY).collect();

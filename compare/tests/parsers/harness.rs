@@ -33,6 +33,8 @@ impl Bench {
             "safetensors" => fs::write(fed.join("all.safetensors"), bytes),
             "pickle" => fs::write(fed.join("all.pt"), torch_archive(bytes)),
             "bare" => write_bare(&fed, bytes),
+            "ranks" => write_ranks(&fed, bytes),
+            "dumper" => write_dumper(&fed, bytes),
             "log" => fs::write(fed.join("run.log"), bytes),
             "table" => fs::write(fed.join("layer.0.out.csv"), bytes),
             "baseline" => {
@@ -105,6 +107,32 @@ fn write_bare(dir: &Path, bytes: &[u8]) -> io::Result<()> {
         if (3..100).contains(&name.len()) {
             fs::write(dir.join(&name), values.flat_map(stored).collect::<Vec<_>>())?;
         }
+    }
+    Ok(())
+}
+
+/// Each rank is its manifest on one line and then its bare files, and `|` parts the ranks.
+fn write_ranks(dir: &Path, bytes: &[u8]) -> io::Result<()> {
+    fs::remove_dir_all(dir)?;
+    for (rank, part) in bytes.split(|&byte| byte == b'|').take(8).enumerate() {
+        let (folder, mut lines) = (dir.join(format!("rank-{rank}")), part.splitn(2, |&byte| byte == b'\n'));
+        let manifest = lines.next().unwrap_or_default();
+        fs::create_dir_all(&folder)?;
+        write_bare(&folder, lines.next().unwrap_or_default())?;
+        fs::write(folder.join("manifest.json"), manifest)?;
+    }
+    Ok(())
+}
+
+/// The first line names files of SGLang's dumper or of msprobe, and the rest is the pickle that each of them holds.
+fn write_dumper(dir: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut lines = bytes.splitn(2, |&byte| byte == b'\n');
+    let names = String::from_utf8_lossy(lines.next().unwrap_or_default()).replace(['/', '\0'], "");
+    let archive = torch_archive(lines.next().unwrap_or_default());
+    fs::remove_dir_all(dir)?;
+    fs::create_dir_all(dir.join("dump_tensor_data"))?;
+    for name in names.split(' ').filter(|name| (20..200).contains(&name.len())).take(16) {
+        fs::write(dir.join(if name.starts_with("Module") { "dump_tensor_data" } else { "" }).join(name), &archive)?;
     }
     Ok(())
 }
