@@ -38,7 +38,7 @@ impl Dump {
 
     /// As [`open_with`](Self::open_with). The `reference` shows how the parts of several ranks fit together.
     pub fn open_beside(path: impl AsRef<Path>, map: &NameMap, reference: Option<&Self>) -> Result<Self> {
-        let path = path.as_ref();
+        let (path, reference) = (path.as_ref(), reference.map(|reference| &reference.contents));
         let (mut manifest, mut shares, mut contents) = (None, Shares::new(), Contents::default());
         if let Some(saved) = dumpers::read(path, map, reference)? {
             (shares, contents) = saved;
@@ -169,7 +169,7 @@ impl Dump {
 
     /// A tap as it is stored.
     pub fn tensor(&self, tap: impl Into<Tap>) -> Option<&Tensor> {
-        self.contents.tensors.get(&Slot::Tap(tap.into()))
+        self.contents.tensor(tap.into())
     }
 
     /// `ids`, `argmax`, `layer.N.experts` row after row, or their decode taps.

@@ -9,7 +9,7 @@ use crate::import::names::{self, Slot};
 use crate::import::{self, Form, table};
 use crate::manifest::MANIFEST_FILE;
 use crate::tensor::Bytes;
-use crate::{Copies, Dtype, NameMap, Site, Tap, Tensor, side};
+use crate::{Dtype, NameMap, Site, Tap, Tensor, side};
 
 /// Logs, integer taps and side files are read into memory. These leave room for a prompt of a million rows.
 const LARGEST_LOG: usize = 128 << 20;
@@ -30,7 +30,21 @@ pub(crate) struct Contents {
     pub notices: Vec<String>,
 }
 
+/// The versions of a tap that should be equal, and are not bit for bit. The closest to the reference is first.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Copies {
+    /// Each with the ranks that made it.
+    pub versions: Vec<(Vec<usize>, Tensor)>,
+    /// Whether they are partial sums that the engine has not added up.
+    pub is_unreduced: bool,
+}
+
 impl Contents {
+    pub fn tensor(&self, tap: Tap) -> Option<&Tensor> {
+        self.tensors.get(&Slot::Tap(tap))
+    }
+
     pub fn insert(&mut self, mut slot: Slot, tensor: Tensor) -> Result<()> {
         if let Slot::HiddenState(tap) = slot {
             self.hidden_states.insert(tap);

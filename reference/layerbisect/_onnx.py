@@ -118,7 +118,7 @@ def _resolve_weights(model: Any, folder: Path) -> str:
     entries = [entry for tensor in model.graph.initializer for entry in tensor.external_data if entry.key == "location"]
     entries = [entry for entry in entries if not (Path(entry.value).is_absolute() or ".." in Path(entry.value).parts)]
     files = [(folder / entry.value).resolve() for entry in entries]
-    common = os.path.commonpath([file.parent for file in files] or [folder])
+    common: str = os.path.commonpath([file.parent for file in files] or [folder])
     for entry, file in zip(entries, files, strict=True):
         entry.value = str(file.relative_to(common))
     return common

@@ -46,7 +46,10 @@ class Binding:
             self._note(name, is_own=False)
         session.run_with_iobinding(self._binding, run_options)
         values = self._inputs | dict(zip(self._outputs, self._binding.get_outputs(), strict=True))
-        return {name: value.numpy() if hasattr(value := values.get(name), "numpy") else value for name in taps}
+        values = {
+            name: value.numpy() if hasattr(value, "numpy") else value for name, value in values.items() if name in taps
+        }
+        return dict.fromkeys(taps) | values
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._binding, name)

@@ -41,7 +41,8 @@ def capture(
     try:
         text_model.model, text_model.request = graph, None
         text_model.compile()
-        request, given = text_model.request, {}
+        request = text_model.request
+        given: Arguments = {}
         with Writer(folder, precision=precision or _precision_of(graph, request)) as writer, Hooks() as hooks:
             dump = GraphDump(writer, values, taps, prompt_rows, model.config)
             if not names:
@@ -108,7 +109,7 @@ def _exposed(model: Any, names: Mapping[str, str] | None) -> tuple[Any, dict[str
     def name_of(output: Any) -> str:
         """Few values have a name of their own, so they go by their node's."""
         node, index = output.get_node(), output.get_index()
-        return own.get(node.get_name()) or str(node.get_friendly_name()) + f":{index}" * (index > 0)
+        return str(own.get(node.get_name()) or node.get_friendly_name() + f":{index}" * (index > 0))
 
     own |= {port.get_node().input_value(0).get_node().get_name(): port.any_name for port in model.outputs}
     ports = {name_of(output): output for node in nodes for output in node.outputs()}

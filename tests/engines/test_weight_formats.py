@@ -168,7 +168,7 @@ def test_one_scale_a_row_has_a_floor_with_its_weights(tmp_path, bits):
     assert len(run(tmp_path, LLAMA, port, "--floor", "bf16,q4")) == 1
     probe(port, *QUICK, "--dtype", "bf16", "--dump", tmp_path / "ours")
     compare(tmp_path / "ref", tmp_path / "ours", "--precision", "q4")
-    probe(port, *QUICK, "--dtype", "bf16", "--fault", "rope-theta=2000", "--dump", tmp_path / "ours")
+    probe(port, *QUICK, "--dtype", "bf16", "--fault", "rope-theta=1500", "--dump", tmp_path / "ours")
     compare(tmp_path / "ref", tmp_path / "ours", "--precision", "q4", expect=1)
 
 

@@ -58,6 +58,8 @@ pub(super) fn judge(floors: Floors, tap: Tap, errors: &[f32], floor: TapFloor) -
     let tests: Vec<_> = groups
         .iter()
         .flat_map(|group| {
+            // A steep token may be among the few text rows beside a picture.
+            let is_long = if group.0 == RowKind::Image { group.1.len() >= MANY_ROWS } else { is_long };
             tests(&group.1, floor.of(group.0), is_long, |worst| repeats.distinct(&group.2[group.2.len() - worst..]))
                 .into_iter()
                 .map(move |test| (test, group))

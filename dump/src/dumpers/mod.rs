@@ -9,10 +9,10 @@ mod sglang;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use crate::NameMap;
 use crate::error::Result;
 use crate::ranks::Shares;
 use crate::scan::Contents;
-use crate::{Dump, NameMap};
 
 /// One rank's files of one call. A module's are named like `model.layers.0.output.1` and `model.norm.input.0`.
 type Files = BTreeMap<String, PathBuf>;
@@ -21,7 +21,7 @@ type Files = BTreeMap<String, PathBuf>;
 type Saved = BTreeMap<(usize, usize), BTreeMap<usize, Files>>;
 
 /// None unless `path` is such a folder.
-pub(crate) fn read(path: &Path, map: &NameMap, reference: Option<&Dump>) -> Result<Option<(Shares, Contents)>> {
+pub(crate) fn read(path: &Path, map: &NameMap, reference: Option<&Contents>) -> Result<Option<(Shares, Contents)>> {
     let (tool, saved) = match sglang::list(path)? {
         saved if saved.is_empty() => ("msprobe", msprobe::list(path)),
         saved => ("SGLang's dumper", saved),

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
 use crate::ranks::{Share, Shares};
-use crate::{Dump, Site, Tap, Tensor};
+use crate::scan::Contents;
+use crate::{Site, Tap, Tensor};
 
 /// SGLang gives image rows the picture's hash as their id, from this number up.
 const FIRST_HASH: i64 = 1_000_000;
@@ -13,10 +14,11 @@ const FIRST_HASH: i64 = 1_000_000;
 pub(super) type Call = BTreeMap<Site, Vec<Share>>;
 
 /// Also gives how many requests came before it, such as a server's warm-up.
-pub(super) fn last(mut calls: Vec<Call>, reference: Option<&Dump>) -> Result<(Shares, usize)> {
+pub(super) fn last(mut calls: Vec<Call>, reference: Option<&Contents>) -> Result<(Shares, usize)> {
     let starts: Vec<usize> = (0..calls.len()).filter(|&call| starts_request(&calls[call])).collect();
     calls.drain(..starts.last().copied().unwrap_or(0));
-    let expected = reference.and_then(|reference| reference.ids(Site::Ids)).unwrap_or_default();
+    let expected =
+        reference.and_then(|reference| reference.tensor(Site::Ids.into())).map(Tensor::to_i64).unwrap_or_default();
     let mut pieces: BTreeMap<(Tap, usize), Vec<Share>> = BTreeMap::new();
     let (mut fed, mut has_decoded) = (0, false);
     for call in calls {

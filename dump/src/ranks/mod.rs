@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
 use crate::import::names::Slot;
-use crate::scan::Contents;
-use crate::{Dump, Part, Site, Tap, Tensor};
+use crate::scan::{Contents, Copies};
+use crate::{Part, Site, Tap, Tensor};
 use reading::{Joiner, Reading, Whole};
 
 /// An earlier layer's reading stands unless another has this much less error. After a gross bug, all are far off.
@@ -34,18 +34,8 @@ pub(crate) struct Share {
 /// Each tap's shares, by rising rank.
 pub(crate) type Shares = BTreeMap<Tap, Vec<Share>>;
 
-/// The versions of a tap that should be equal, and are not bit for bit. The closest to the reference is first.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Copies {
-    /// Each with the ranks that made it.
-    pub versions: Vec<(Vec<usize>, Tensor)>,
-    /// Whether they are partial sums that the engine has not added up.
-    pub is_unreduced: bool,
-}
-
 /// Puts each tap into `contents`. Of copies that differ, that is the worst, so that its error is the one explained.
-pub(crate) fn join(shares: &Shares, reference: Option<&Dump>, contents: &mut Contents) -> Result<()> {
+pub(crate) fn join(shares: &Shares, reference: Option<&Contents>, contents: &mut Contents) -> Result<()> {
     let joiners: BTreeMap<Tap, Joiner> = shares.keys().map(|&tap| (tap, Joiner::new(tap, shares, reference))).collect();
     let mut readings = choose_readings(&joiners)?;
     let unreduced = first_unreduced(&joiners, &readings);

@@ -3,7 +3,8 @@
 use ndarray::{Array2, ArrayView2, Axis, concatenate, s};
 
 use super::{Share, Shares};
-use crate::{Dump, Part, Site, Tap, Tensor};
+use crate::scan::Contents;
+use crate::{Part, Site, Tap, Tensor};
 
 /// Copies differ by less than this through rounding, and partial sums by more.
 const ALIKE: f64 = 0.1;
@@ -58,7 +59,7 @@ impl Whole {
 }
 
 impl<'a> Joiner<'a> {
-    pub fn new(tap: Tap, all: &'a Shares, reference: Option<&'a Dump>) -> Self {
+    pub fn new(tap: Tap, all: &'a Shares, reference: Option<&'a Contents>) -> Self {
         let counted = [Site::Ids, Site::Positions].into_iter().filter_map(|site| all.get(&site.tap(tap.decode)));
         let fed = counted
             .filter(|shares| are_equal(shares) && tap.site.is_per_token())

@@ -1,6 +1,6 @@
 //! For our own families: the worker takes up the steps that the catalogue leaves unexplained.
 
-use layerbisect_compare::{Pair, Report};
+use layerbisect_compare::{Pair, Report, Verdict};
 
 use super::{Loading, explain_steps};
 
@@ -24,6 +24,10 @@ pub fn second_look(loading: &Loading, pair: &Pair, report: &mut Report) {
         && (own.step.is_some() || theirs.step.is_none())
     {
         return;
+    }
+    // What the error resembles says more than where it lies.
+    if causes.is_empty() && own.step.is_none() && report.verdict == Verdict::Diverged {
+        derived.next.clone_from(&report.next);
     }
     causes.sort_by_key(|(_, details)| details.taps.first().copied());
     (theirs.causes, derived.details.causes) = causes.into_iter().unzip();

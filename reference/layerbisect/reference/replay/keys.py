@@ -27,7 +27,7 @@ class KeyGains(Fit):
 
     @classmethod
     def of(cls, module: Any, calls: list[AttentionCall | None]) -> "KeyGains":
-        healthy = tuple(call and torch.nn.functional.pad(_visible(call), (0, 1)) for call in calls)
+        healthy = tuple(None if call is None else torch.nn.functional.pad(_visible(call), (0, 1)) for call in calls)
         return cls(Spot(module), torch.cat([gains.flatten() for gains in healthy if gains is not None]), healthy)
 
     @contextmanager

@@ -75,7 +75,7 @@ def _is_packed(module: Any, name: str, weight: Tensor) -> bool:
 
 def _regrouped(weight: Tensor, *shape: int) -> Tensor:
     """Exchanges the last two of the axes that `shape` cuts the inputs into."""
-    return weight.unflatten(-1, shape).mT.flatten(1)
+    return torch.unflatten(weight, -1, shape).mT.flatten(1)
 
 
 def _is_added(module: Any, name: str, weight: Tensor) -> bool:
