@@ -1,5 +1,7 @@
 """--weights on what the real tools write, against what their own code computes."""
 
+import re
+
 import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
@@ -27,7 +29,7 @@ def compared(quantised, name, precision):
         for line in reference(LLAMA, *QUICK, "--weights", weights, "--dump", ref).stderr.splitlines()
         if "--weights" in line
     ]
-    assert "29 of 29 tensors" in said
+    assert re.search(r"(29|30) of \1 tensors", said)  # auto-round saves a tied head too where the CPU has no bf16
     compare(ref, ours, "--precision", precision)
     errors = [
         np.median(row_errors(Dump(each)["logits"], np.load(ours / "logits.npy"))) for each in (ref, quantised / "ref")
