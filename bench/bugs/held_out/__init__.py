@@ -1,1 +1,1 @@
-"""Bugs written after the search was finished, and never used to tune it. Every module here is found by the registry."""
+"""Bugs written after the search was first finished, and reported apart. The registry finds every module here."""
