@@ -54,9 +54,13 @@ impl Findings {
 
     /// The examined steps of this one's kind.
     pub fn peers(&self, residuals: &Residuals, step: usize) -> Vec<usize> {
-        let kind = residuals.step(step).kind;
-        self.examined.iter().copied().filter(|&other| residuals.step(other).kind == kind).collect()
+        peers_among(&self.examined, residuals, step)
     }
+}
+
+fn peers_among(steps: &[usize], residuals: &Residuals, step: usize) -> Vec<usize> {
+    let kind = residuals.step(step).kind;
+    steps.iter().copied().filter(|&other| residuals.step(other).kind == kind).collect()
 }
 
 pub struct Search<'a> {
@@ -219,8 +223,7 @@ impl<'a> Search<'a> {
         let (residuals, all, examined) = (self.residuals, self.found.mistakes(), &self.found.examined);
         let is_faint = |Finding { candidate, steps }: &mut Finding| {
             let claim = Claim::new(residuals, steps, candidate, all.other_than(candidate)).where_explained();
-            let is_like = |&other: &usize| residuals.step(other).kind == residuals.step(steps[0]).kind;
-            let peers: Vec<usize> = examined.iter().copied().filter(is_like).collect();
+            let peers = peers_among(examined, residuals, steps[0]);
             let stands = || claim.fitted_value_explains_enough() && claim.is_apart_from_unknown_bugs(&peers);
             !candidate.hypothesis.traits.is_overflow && !stands()
         };
