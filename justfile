@@ -58,7 +58,7 @@ fixtures *args:
 
 # Check probe against reference on random weights of the published size: minicpmv4_7 (3 GB) or minicpmv2_6 (16 GB)
 full-size *args: build
-    python bench/full_size.py "$@"
+    python -m bench.full_size "$@"
 
 # Measure speed; or run one of accuracy, bugs, coverage, experts, healthy, compare_speed and probe_speed, with the further arguments
 bench *args: build

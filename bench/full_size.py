@@ -2,41 +2,23 @@
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
+from .timing import measured
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = ROOT / "target" / "release"
 PHOTO = ROOT / "fixtures" / "pictures" / "photo.jpg"  # 480x640
 
 
-def children_cpu() -> float:
-    times = os.times()
-    return times.children_user + times.children_system
-
-
 def measure(name: str, command: Sequence[str | Path]) -> None:
-    """Heap is the resident memory that no file backs. The rest, mapped weights and libraries, can be evicted."""
-    start, cpu_before, resident, heap = time.perf_counter(), children_cpu(), 0, 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                memories = [each.memory_info() for each in (process, *process.children(recursive=True))]
-                resident = max(resident, sum(memory.rss for memory in memories))
-                heap = max(heap, sum(memory.rss - getattr(memory, "shared", 0) for memory in memories))
-            time.sleep(0.02)
-    if process.returncode != 0:
-        sys.exit(f"{name} failed with exit code {process.returncode}")
-    times = f"{time.perf_counter() - start:6.1f} s, {children_cpu() - cpu_before:.1f} s of CPU"
-    print(f"{name:<10} {times}, peak {resident / 1e9:.1f} GB resident, {heap / 1e9:.1f} GB heap")
+    used = measured(*command)
+    memory = f"peak {used.resident / 1e9:.1f} GB resident, {used.heap / 1e9:.1f} GB heap"
+    print(f"{name:<10} {used.seconds:6.1f} s, {memory}")
 
 
 def published_size(family: str) -> Path:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
 _PROGRAMS = {
+    "check": "Say whether a port's dump or a running server is right, and name the bug if it isn't",
     "reference": "Run a model as transformers defines it, and dump it",
     "probe": "Run a model step by step and dump it, or name the bug in a port's dump",
     "compare": "Say where a port leaves its reference, and whether that is a bug or rounding",
@@ -21,7 +22,7 @@ _HELP = """Finds where a ported vision-language model leaves its reference, and 
 
 Usage: layerbisect PROGRAM [ARGUMENTS]
 
-Programs, each also a command of its own:
+Programs, of which the last three are the steps of `check` and also commands of their own:
 {programs}
 
 Options:
@@ -30,6 +31,8 @@ Options:
   -V, --version            Print version
 
 Examples:
+  layerbisect check HuggingFaceTB/SmolLM2-135M-Instruct ours/
+  layerbisect check HuggingFaceTB/SmolLM2-135M-Instruct --server http://localhost:8080
   layerbisect reference --dump ref/
   layerbisect probe --fault qk-norm-missing --dump ours/
   layerbisect compare ref/ ours/
@@ -72,6 +75,12 @@ def _run(name: str, arguments: Sequence[str]) -> int:
 
         sys.argv[1:] = arguments
         return reference()
+    if name == "check":
+        from importlib.metadata import version
+
+        # A kept reference is good only for the releases that made it.
+        os.environ["LAYERBISECT_LIBRARIES"] = " ".join(map(version, ("torch", "torchvision", "transformers", "pillow")))
+        name, arguments = "probe", ["--check", *arguments]
     packaged = _HERE / "layerbisect" / "bin"
     is_checkout = not packaged.is_dir()
     program = (_HERE.parent / "target" / "release" if is_checkout else packaged) / name
@@ -128,7 +137,7 @@ def _completions(shell: str) -> str:
     parser.add_argument("--completions", choices=_SHELLS)
     programs = parser.add_subparsers()
     programs.add_parser("reference", help=_PROGRAMS["reference"], add_help=False, parents=[reference_parser()])
-    for name in ("probe", "compare"):
+    for name in ("check", "probe", "compare"):
         program = programs.add_parser(name, help=_PROGRAMS[name], add_help=False)
         vars(program.add_argument("paths", nargs="*"))["complete"] = shtab.FILE
         listed = subprocess.run([sys.executable, __file__, name, "--completions", "json"], stdout=subprocess.PIPE)

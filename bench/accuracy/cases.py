@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-MODELS = ("minicpmv4_7", "qwen3_vl", "smolvlm")
+MODELS = ("minicpmv4_7", "qwen3_vl", "smolvlm", "smolvlm-picture")
 PRECISIONS = ("f32", "bf16", "q8", "q4")
 KINDS = ("healthy", "fault", "outside", "pair")
 VIEWS = ("default", "argmax", "blocks", "some-layers", "no-tower")

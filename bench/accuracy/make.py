@@ -43,8 +43,9 @@ def make(
     """Writes a set of cases into `folder`, which must hold none of `models` yet."""
     made = CaseSet(seed)
     for model in models:
-        subject = make_subject(model, folder / model, seed, list(precisions))
-        workshop = _Workshop(subject, folder, seed, probe, precisions)
+        # A quantised port has the bf16 port's tower.
+        own = [low for low in precisions if model != "smolvlm-picture" or low in ("f32", "bf16")]
+        workshop = _Workshop(make_subject(model, folder / model, seed, own), folder, seed, probe, own)
         recipes = list(filter(wanted, plan(model, seed, workshop.probe_faults())))
         for recipe in tqdm(recipes, desc=model, unit="port", disable=None):
             cases = list(workshop.cases(recipe))

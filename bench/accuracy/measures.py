@@ -67,7 +67,7 @@ def _catalogue() -> set[str]:
 
 
 def no_alarm(_: Case, answer: Answer) -> bool:
-    return answer.code != 1 and not answer.causes
+    return answer.code != 1 and not answer.causes and answer.error is None
 
 
 def passed(_: Case, answer: Answer) -> bool:

@@ -31,6 +31,10 @@ class Recipe:
 
 def plan(model: str, seed: int, probe_faults: list[str]) -> list[Recipe]:
     """`probe_faults` are the ids that probe can inject into this model."""
+    if model == "smolvlm-picture":  # its text layers are those of "smolvlm"
+        of_tower = [bug for bug in BUGS.values() if model in bug.models]
+        ports = [("healthy", ()), *(("fault" if bug.in_catalogue else "outside", (bug.id,)) for bug in of_tower)]
+        return [Recipe("".join(bugs) or kind, kind, "transformers", bugs, 0, ("default",)) for kind, bugs in ports]
     is_real = model == "smolvlm"  # a run costs ten times as much, so there are fewer of the optional ones
     views = {view: share for view, share in _SHARE_OF_VIEWS.items() if not (is_real and view == "no-tower")}
 
@@ -49,8 +53,8 @@ def plan(model: str, seed: int, probe_faults: list[str]) -> list[Recipe]:
     # A few faults come from probe as well, in forms and with values that the patches may lack.
     twice = Random(f"{seed} {model}").sample([fault for fault in probe_faults if fault in patched], 1 if is_real else 5)
     return [
-        *(healthy("transformers", chunk) for chunk in ((0, 16, 37, 64) if is_real else (0, 7, 16, 37, 64, 100))),
-        *(healthy("probe", chunk) for chunk in ((0, 32) if is_real else (0, 7, 64))),
+        *(healthy("transformers", chunk) for chunk in (0, 37)),
+        *(healthy("probe", chunk) for chunk in (() if is_real else (64,))),
         *(broken("fault" if bug.in_catalogue else "outside", "transformers", name) for name, bug in patched.items()),
         *(broken("outside" if fault in _UNPROVABLE else "fault", "probe", fault) for fault in unwritten + twice),
         *(broken("pair", "transformers", *pair) for pair in _PAIRS if all(name in patched for name in pair)),

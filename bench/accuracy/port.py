@@ -55,7 +55,9 @@ class Port:
     @property
     def tower_layers(self) -> list[Any]:
         inner = self.model.model
-        return list(inner.vision_tower.encoder.layers if self.is_minicpm else inner.visual.blocks)
+        if self.is_qwen:
+            return list(inner.visual.blocks)
+        return list((inner.vision_tower if self.is_minicpm else inner.vision_model).encoder.layers)
 
     @property
     def is_decoding(self) -> bool:
@@ -122,10 +124,11 @@ class Port:
             images=[pictures] if pictures else None,
             add_special_tokens=False,
             return_tensors="pt",
+            **({} if given.is_sliced else {"do_image_splitting": False}),
         )
         ids = self._edited("ids", self.processed["input_ids"][0])
         planes = torch.arange(len(ids)).expand(3, -1)
-        if pictures:
+        if pictures and self._grids():
             kinds = (ids[None] == self.model.config.image_token_id).int()
             planes = self.model.model.get_rope_index(ids[None], kinds, **self._grids())[0][:, 0]
         layout = self._edited("layout", torch.cat([ids[None], planes]))
@@ -134,7 +137,7 @@ class Port:
 
     def _grids(self) -> dict[str, Tensor]:
         name = "target_sizes" if self.is_minicpm else "image_grid_thw"
-        return {name: self.processed[name]}
+        return {name: self.processed[name]} if name in self.processed else {}
 
     def _embed(self, ids: Tensor) -> tuple[Tensor, list[Tensor]]:
         embeddings = self.text.embed_tokens(ids)

@@ -4,9 +4,10 @@ import json
 import os
 import shlex
 import subprocess
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Answer:
     verdict: str | None = None
     tap: str | None = None
     causes: list[dict[str, Any]] = field(default_factory=list)  # the main one first
+    seconds: float = 0
 
     def __str__(self) -> str:
         names = "".join(f", {cause['id']}" for cause in self.causes)
@@ -38,12 +40,28 @@ class Scored:
     answers: dict[str, Answer]  # by tool
 
 
-def score(folder: Path, cases: Sequence[Case], programs: Path, tools: Sequence[str] = TOOLS) -> list[Scored]:
-    def ask_all(case: Case) -> Scored:
-        return Scored(case, {tool: ask(_command(tool, programs, folder, case)) for tool in tools})
+def score(
+    folder: Path, cases: Sequence[Case], programs: Path, tools: Sequence[str] = TOOLS, jobs: int | None = None
+) -> list[Scored]:
+    """Each answer is kept beside its case, so that a table can be made of several partial runs."""
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    def ask_all(case: Case) -> Scored:
+        answers = {tool: ask(_command(tool, programs, folder, case)) for tool in tools}
+        for tool, answer in answers.items():
+            _kept(folder, case, tool).write_text(json.dumps(asdict(answer)))
+        return Scored(case, answers)
+
+    with ThreadPoolExecutor(jobs or os.cpu_count()) as pool:
         return list(tqdm(pool.map(ask_all, cases), total=len(cases), unit="case", disable=None))
+
+
+def last_scored(folder: Path, case: Case) -> Scored:
+    files = {tool: file for tool in TOOLS if (file := _kept(folder, case, tool)).exists()}
+    return Scored(case, {tool: Answer(**json.loads(file.read_text())) for tool, file in files.items()})
+
+
+def _kept(folder: Path, case: Case, tool: str) -> Path:
+    return folder / f"{case.ours}.{tool}.json"
 
 
 def _command(tool: str, programs: Path, folder: Path, case: Case) -> list[str]:
@@ -52,6 +70,11 @@ def _command(tool: str, programs: Path, folder: Path, case: Case) -> list[str]:
 
 
 def ask(command: list[str]) -> Answer:
+    start = time.perf_counter()
+    return replace(_ask(command), seconds=time.perf_counter() - start)
+
+
+def _ask(command: list[str]) -> Answer:
     typed = shlex.join(command)
     one_thread = os.environ | {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
     try:

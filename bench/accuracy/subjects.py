@@ -29,10 +29,12 @@ class Input:
     prompt: str
     pictures: list[Path]
     reference: Path
+    is_sliced: bool = True
 
     def flags(self) -> list[str]:
         pictures = [word for picture in self.pictures for word in ("--image", str(picture))]
-        return ["--prompt", self.prompt, *pictures, "--decode", str(DECODE_STEPS)]
+        slices = [] if self.is_sliced else ["--no-slices"]
+        return ["--prompt", self.prompt, *pictures, *slices, "--decode", str(DECODE_STEPS)]
 
     def decoded(self) -> list[int]:
         """The tokens that the reference fed at its decode steps."""
@@ -52,11 +54,19 @@ def make_subject(name: str, folder: Path, seed: int, precisions: list[str]) -> S
     pictures: list[list[Path]]
     if name == "smolvlm":
         checkpoint, words, pictures = find_checkpoint(SMOLVLM, with_code=False).folder, (75, 90), [[], []]
+    elif name == "smolvlm-picture":
+        checkpoint, words = find_checkpoint(SMOLVLM, with_code=False).folder, (10, 20)
+        pictures = _pictures(random, folder)[:1]
     else:
         checkpoint, words = build(name, folder / "checkpoint", seed=seed), (30, 55)
         pictures = _pictures(random, folder)
     inputs = [
-        Input(random_prompt(random, random.randint(*words)), files, folder / f"reference-{index}")
+        Input(
+            random_prompt(random, random.randint(*words)),
+            files,
+            folder / f"reference-{index}",
+            name != "smolvlm-picture",
+        )
         for index, files in enumerate(pictures)
     ]
     floors = ",".join(precision for precision in precisions if precision != "f32") or "none"

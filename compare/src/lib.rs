@@ -32,6 +32,6 @@ pub use pair::{Pair, Side};
 pub use render::{emit, print_error};
 pub use report::{
     Advice, Agreement, ByExpert, Cause, CauseDetails, CauseValue, Choice, Details, ExpertRows, Explanation,
-    FloorSource, Parting, Pattern, PrecisionSource, Report, RowKind, RowLayout, SourceLine, Status, Step, StepDetails,
-    Steps, TapFloor, TapReport, Tested, Verdict,
+    FloorSource, Parting, Pattern, PrecisionSource, Report, RowKind, RowLayout, Served, SourceLine, Status, Step,
+    StepDetails, Steps, TapFloor, TapReport, Tested, Trigger, TriggerKind, Verdict,
 };

@@ -31,6 +31,12 @@ pub trait Backend {
     /// What can be wrong in the step. Of two that fit equally well, the earlier is preferred.
     fn hypotheses(&self, step: usize) -> Vec<Scoped>;
 
+    /// Whether [`hypotheses`](Self::hypotheses) runs the step to find them. A replay must then take a mistake that
+    /// the step can't have, and give the healthy output or `None`.
+    fn derives_hypotheses(&self) -> bool {
+        false
+    }
+
     /// Those of the hypotheses that the user proposed.
     fn users_hypotheses(&self) -> Vec<Rc<Hypothesis>> {
         Vec::new()
@@ -49,6 +55,11 @@ pub trait Backend {
     /// would seem to explain any choice. For a step to the port's [best tokens](crate::Port::tokens), a row is
     /// their logits less the mean of those.
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix>;
+
+    /// The first `rows` of the exact replay of a prompt's text step, if they can be had for less than all of them.
+    fn replay_first_rows(&self, _step: usize, _mistakes: &Candidates, _rows: usize) -> Option<Matrix> {
+        None
+    }
 
     /// For a step that picks the best of some scores, as a router does: how near each row is to another choice, by the
     /// noise of this draw. The draws of [`replay`](Self::replay) then keep the exact replay's choices.
@@ -103,9 +114,17 @@ impl Step {
 }
 
 /// The port's output of a step. It may have only the last rows.
+#[derive(Clone)]
 pub enum Observed {
     Floats { rows: Matrix, first_row: usize },
     Tokens { chosen: Vec<i64>, first_row: usize },
+}
+
+impl Observed {
+    pub(crate) fn first_row(&self) -> usize {
+        let (Self::Floats { first_row, .. } | Self::Tokens { first_row, .. }) = self;
+        *first_row
+    }
 }
 
 /// Rounding errors of the size that `precision` makes. Each `index` gives other ones, and always the same.

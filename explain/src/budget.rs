@@ -54,7 +54,21 @@ pub const FEW_HYPOTHESES: usize = 64;
 /// How many hypotheses with a scale get onto that shortlist.
 pub const SHORTLIST: usize = 16;
 
-/// A tower step that compare finds within its floor is replayed only if it is cheap.
+/// The first look at a costly step is at this many of the port's rows, and each later one at four times as many.
+const FEWEST_ROWS: usize = 16;
+
+/// A guess is dropped if it raises the loss of those first rows by this much. That is half as much error again as
+/// rounding makes in each row, or three choices that rounding can't make.
+pub const REFUTING_LOSS: f64 = 8.0;
+
+/// The numbers of rows on which a step is searched before all are. The port's own start at `first_row`.
+pub fn shorter_prompts(step: &Step, first_row: usize) -> Vec<usize> {
+    let can_be_cut = step.is_text() && !step.to.decode && !is_cheap(step);
+    let counts = std::iter::successors(Some(FEWEST_ROWS), |rows| Some(4 * rows)).map(|rows| first_row + rows);
+    counts.take_while(|rows| can_be_cut && 2 * rows <= step.context).collect()
+}
+
+/// Only a step that is not cheap is worth a shortcut. In the tower, it is not replayed if compare has passed it.
 pub fn is_cheap(step: &Step) -> bool {
     step.cost < 5e9
 }

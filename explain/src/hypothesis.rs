@@ -132,8 +132,8 @@ pub struct Candidate {
     pub hypothesis: Rc<Hypothesis>,
     pub setting: Setting,
     pub layers: Option<BTreeSet<usize>>,
-    /// Other hypotheses that were found to compute the same function.
-    pub synonyms: Vec<Rc<Hypothesis>>,
+    /// Other mistakes that were found to compute the same function.
+    pub synonyms: Vec<Candidate>,
 }
 
 impl Candidate {

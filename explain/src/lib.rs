@@ -9,6 +9,7 @@ mod budget;
 mod exact;
 mod hypothesis;
 mod port;
+mod progress;
 mod proof;
 mod report;
 mod residuals;
@@ -23,6 +24,7 @@ pub use hypothesis::{
     Candidate, Candidates, Hypothesis, Offset, Parameter, RowCount, Scale, Scoped, Setting, Traits, Wording,
 };
 pub use port::Port;
-pub use report::{Repro, exact_cause, needs_replays};
+pub use progress::Progress;
+pub use report::{Repro, exact_cause, needs_replays, out_of_time};
 pub use search::{Diagnosis, diagnose, is_rounding};
 pub use worded::Worded;

@@ -66,13 +66,18 @@ impl<'a> Port<'a> {
     /// The port's best tokens, if the step to `tap` is judged by them. That is `logits` in a dump that has no others.
     fn best_tokens(&self, tap: Tap) -> Option<Rows<TopK>> {
         (tap.site == Site::Logits && !self.has(tap)).then_some(())?;
-        let Rows { values: TopK { ids, logits }, present } = self.pair.top_k(self.side, tap.decode)?;
-        // A server may fill up the end of a row.
-        let is_filled = |&rank: &usize| {
-            ids.column(rank).iter().all(|&id| id >= 0) && logits.column(rank).iter().all(|logit| logit.is_finite())
-        };
-        let kept = s![.., ..Some((0..ids.ncols()).take_while(is_filled).count()).filter(|&ranks| ranks > 1)?];
-        Some(Rows { values: TopK { ids: ids.slice(kept).to_owned(), logits: logits.slice(kept).to_owned() }, present })
+        let Rows { values: TopK { mut ids, mut logits }, present } = self.pair.top_k(self.side, tap.decode)?;
+        // A server gives no prompt rows, or fewer tokens in some rows. There the best token stands in again.
+        let is_filled = |id: i64, logit: f32| id >= 0 && logit != f32::NEG_INFINITY;
+        let first = (0..ids.nrows()).find(|&row| is_filled(ids[[row, 1]], logits[[row, 1]]))?;
+        for (mut ids, mut logits) in ids.outer_iter_mut().zip(logits.outer_iter_mut()) {
+            let best = if is_filled(ids[0], logits[0]) { (ids[0], logits[0]) } else { (0, 0.0) };
+            for (id, logit) in ids.iter_mut().zip(&mut logits).filter(|(id, logit)| !is_filled(**id, **logit)) {
+                (*id, *logit) = best;
+            }
+        }
+        let values = TopK { ids: ids.slice_move(s![first.., ..]), logits: logits.slice_move(s![first.., ..]) };
+        Some(Rows { values, present: present.start + first..present.end })
     }
 
     /// The tokens whose logits the step to `tap` is judged by: each row's choice, or its best ones. Rows that the port

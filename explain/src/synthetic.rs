@@ -1,13 +1,14 @@
 //! A backend without a model, for testing the statistics alone. Outputs, signatures and noise are seeded random numbers.
 
+use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
-use indicatif::ProgressBar;
 use layerbisect_dump::{Part, Precision, Site};
 
 use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step, StepInputs};
 use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, Scale, Scoped, Setting};
+use crate::progress::Progress;
 use crate::residuals::{Replays, Residuals};
 use crate::search::{Findings, Search};
 
@@ -29,6 +30,9 @@ pub struct Synthetic {
     shared: Matrix,
     /// Empty unless the layers choose among experts.
     pub near_ties: Vec<NearTie>,
+    pub progress: Progress,
+    /// How many exact replays were of all rows.
+    pub whole_replays: Cell<usize>,
 }
 
 impl Synthetic {
@@ -52,6 +56,8 @@ impl Synthetic {
             errors: Vec::new(),
             shared,
             near_ties: Vec::new(),
+            progress: Progress::hidden(),
+            whole_replays: Cell::new(0),
         };
         backend.healthy = (0..layers).map(|layer| backend.random(("output", layer))).collect();
         backend.errors = (0..layers).map(|layer| backend.noise(("port", layer))).collect();
@@ -116,12 +122,26 @@ impl Synthetic {
         layers.into_iter().for_each(|layer| self.errors[layer] += error);
     }
 
+    /// Makes the steps worth a search on their first rows.
+    pub fn make_costly(&mut self) {
+        self.steps.iter_mut().for_each(|step| step.cost = 1e10);
+    }
+
+    fn exact(&self, step: usize, mistakes: &Candidates) -> Option<Matrix> {
+        let mut output = self.healthy[step].clone();
+        for mistake in &mistakes.0 {
+            let size = if mistake.has_value() { mistake.setting.number.ln() as f32 } else { 1.0 };
+            output.scaled_add(NOISE * size, &self.hypotheses[mistake.key().parse::<usize>().ok()?].1);
+        }
+        Some(output)
+    }
+
     pub fn residuals(&self) -> Residuals<'_> {
-        Residuals::new(Rc::new(Replays::new(self)), Precision::Bf16)
+        Residuals::new(Rc::new(Replays::new(self, &self.progress)), Precision::Bf16)
     }
 
     pub fn search(&self) -> Findings {
-        Search::new(&self.residuals(), false, &ProgressBar::hidden()).run(&Vec::from_iter(0..self.steps.len()))
+        Search::new(&self.residuals(), false).run(&Vec::from_iter(0..self.steps.len()))
     }
 }
 
@@ -143,15 +163,16 @@ impl Backend for Synthetic {
     }
 
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix> {
-        let mut output = self.healthy[step].clone();
-        for mistake in &mistakes.0 {
-            let size = if mistake.has_value() { mistake.setting.number.ln() as f32 } else { 1.0 };
-            output.scaled_add(NOISE * size, &self.hypotheses[mistake.key().parse::<usize>().ok()?].1);
-        }
+        let mut output = self.exact(step, mistakes)?;
+        self.whole_replays.update(|count| count + usize::from(noise.is_none()));
         if let Some(draw) = noise {
             output.scaled_add(NOISE, &self.noise(("draw", step, draw.index)));
         }
         Some(output)
+    }
+
+    fn replay_first_rows(&self, step: usize, mistakes: &Candidates, rows: usize) -> Option<Matrix> {
+        Some(self.exact(step, mistakes)?.slice(ndarray::s![..rows, ..]).to_owned())
     }
 
     fn near_ties(&self, _: usize, _: &Candidates, _: Draw) -> Option<Vec<NearTie>> {

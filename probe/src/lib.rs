@@ -26,12 +26,18 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+/// How the `layerbisect` command starts its `check`. It is no part of `probe`'s own interface.
+const CHECK: &str = "--check";
+
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     process::report_panics_as_errors();
     process::skip_teardown();
     process::report_crashes_under_a_limit();
-    let result = commands::dispatch(&cli::Cli::parse());
+    let result = match std::env::args_os().nth(1).is_some_and(|first| first == CHECK) {
+        true => commands::check::run(&cli::CheckCli::parse_from(std::env::args_os().skip(1))),
+        false => commands::dispatch(&cli::Cli::parse()),
+    };
     process::expect_exit();
     result.unwrap_or_else(|error| {
         progress::say(format!("error: {error:#}"));

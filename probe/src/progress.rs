@@ -32,7 +32,14 @@ pub fn say(line: impl Display) {
 
 /// A bar on stderr that shows only on a terminal, and leaves nothing behind.
 pub fn bar(title: &'static str, length: usize) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{prefix:>8} {bar:32} {percent:>3}% {elapsed} {msg}").expect("a valid template");
+    let style = ProgressStyle::with_template("{prefix:>8} {bar:32} {percent:>3}% {elapsed} {wide_msg}")
+        .expect("a valid template");
     ProgressBar::new(length as u64).with_style(style).with_prefix(title).with_finish(ProgressFinish::AndClear)
+}
+
+/// For work in stages of unknown number. Its clock runs even while a stage has nothing to count.
+pub fn ticking_bar(title: &'static str) -> ProgressBar {
+    let bar = bar(title, 1);
+    bar.enable_steady_tick(std::time::Duration::from_millis(250));
+    bar
 }

@@ -17,7 +17,7 @@ from .files import (
     write_frames,
     write_json,
 )
-from .programs import compare, probe, reference, reference_process
+from .programs import check, compare, probe, reference, reference_process
 
 __all__ = [
     "DEFAULT_PICTURE",
@@ -31,6 +31,7 @@ __all__ = [
     "VISION_FAMILIES",
     "Dump",
     "assert_match",
+    "check",
     "compare",
     "download",
     "edited_checkpoint",

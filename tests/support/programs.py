@@ -36,6 +36,10 @@ def reference_process(*arguments, expect=0, **options):
     return _process(Path(sys.executable).parent / "reference", arguments, expect, options)
 
 
+def check(*arguments, expect=0, **options):
+    return _process(Path(sys.executable).parent / "layerbisect", ["check", *arguments], expect, options)
+
+
 def reference(*arguments, expect=0):
     """The command's own main(), in this process."""
     from layerbisect.reference.cli import main

@@ -51,10 +51,7 @@ def qk_norm_after_rope(port: Port, draw: Draw) -> None:
 
 @bug("attn-scale")
 def attn_scale(port: Port, draw: Draw) -> None:
-    config = port.text.config
-    root = config.head_dim**0.5
-    # Not scaled; scaled twice; by the hidden size; by the root of half the head's.
-    ratio = draw.value(root, 1 / root, root / config.hidden_size**0.5, 2**0.5)
+    ratio = draw.number(1 / 16, 16)
     for attention in draw.blocks("self_attn"):
         port.swap(attention, "scaling", attention.scaling * ratio)
 
@@ -67,7 +64,7 @@ def gqa_tiled(port: Port, draw: Draw) -> None:
 
 @bug("window")
 def window(port: Port, draw: Draw) -> None:
-    size = draw.value(32, 64, draw.random.randint(12, 70))
+    size = draw.value(*range(8, 71))
     for attention in draw.blocks("self_attn"):
         replace_attention(port, attention, sees=lambda query, key: (key <= query) & (query - key < size))
 

@@ -8,7 +8,7 @@ from .registry import DEEPSTACKED, HYBRID, Draw, bug
 
 
 def draw_chunk(port: Port, draw: Draw) -> int:
-    port.chunk = draw.value(16, 32, 64, draw.random.randint(20, 70))
+    port.chunk = draw.value(*range(8, 71))
     return port.chunk
 
 

@@ -23,7 +23,7 @@ def norm_offset_twice(port: Port, draw: Draw) -> None:
 
 @bug("norm-eps")
 def norm_eps(port: Port, draw: Draw) -> None:
-    eps = draw.value(*(eps for eps in (1e-6, 1e-5, 1e-4, 1e-3) if eps != port.text.config.rms_norm_eps))
+    eps = draw.number(1e-7, 1e-1, healthy=port.text.config.rms_norm_eps)
     for norm in _norms(port, draw):
         port.swap(norm, "eps" if hasattr(norm, "eps") else "variance_epsilon", eps)
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..port import Port
 from .attention import replace_attention
-from .registry import HYBRID, PICTURED, Draw, bug
+from .registry import ANY_TOWER, HYBRID, PICTURED, Draw, bug
 from .tower import square_projection
 
 outside = partial(bug, in_catalogue=False)
 
 
-@outside("tower-biases-lost", PICTURED)
+@outside("tower-biases-lost", ANY_TOWER)
 def tower_biases_lost(port: Port, draw: Draw) -> None:
     for name, weight in draw.random.choice(port.tower_layers).named_parameters():
         if name.endswith("bias"):

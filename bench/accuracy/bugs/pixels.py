@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.utils import constants
 
 from ..port import Port
-from .registry import PICTURED, Draw, bug
+from .registry import ANY_TOWER, PICTURED, Draw, bug
 
 _STATISTICS = {
     "clip": (constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD),
@@ -15,25 +15,25 @@ _STATISTICS = {
 }
 
 
-@bug("pixel-bgr", PICTURED)
+@bug("pixel-bgr", ANY_TOWER)
 def pixel_bgr(port: Port, _: Draw) -> None:
     port.edit("pixels", lambda pixels: pixels.reshape(len(pixels), 3, -1).flip(1).reshape(pixels.shape))
 
 
-@bug("pixel-mean-std", PICTURED)
+@bug("pixel-mean-std", ANY_TOWER)
 def pixel_mean_std(port: Port, draw: Draw) -> None:
     mean, deviation = _STATISTICS[draw.value(*_STATISTICS)]
     port.swap(port.processor.image_processor, "image_mean", tuple(mean))
     port.swap(port.processor.image_processor, "image_std", tuple(deviation))
 
 
-@bug("resize-filter", PICTURED)
+@bug("resize-filter", ANY_TOWER)
 def resize_filter(port: Port, draw: Draw) -> None:
     name = draw.value("nearest", "bilinear", "lanczos")
     port.swap(port.processor.image_processor, "resample", Resampling[name.upper()])
 
 
-@bug("exif-ignored", PICTURED)
+@bug("exif-ignored", ANY_TOWER)
 def exif_ignored(port: Port, _: Draw) -> None:
     port.turns_pictures_upright = False
 

@@ -1,5 +1,6 @@
 """The table of bugs, and the seeded choices that each one makes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -13,11 +14,13 @@ V = TypeVar("V", bound=Value)
 # By what a model has: a tower that the inputs use, slices, deepstack, a q/k norm, linear attention, a head of its own.
 EVERY = ("minicpmv4_7", "qwen3_vl", "smolvlm")
 PICTURED = QK_NORMED = ("minicpmv4_7", "qwen3_vl")
+ANY_TOWER = (*PICTURED, "smolvlm-picture")
 SLICED = HYBRID = ("minicpmv4_7",)
 DEEPSTACKED = ("qwen3_vl",)
 UNTIED = ("minicpmv4_7", "smolvlm")
 
 _SHARE_IN_ALL_LAYERS = 0.7
+_LEAST_FACTOR = 1.25  # between a wrong number and the right one
 
 
 class Draw:
@@ -30,6 +33,14 @@ class Draw:
     def value(self, *values: V) -> V:
         self._chosen["value"] = value = self.random.choice(values)
         return value
+
+    def number(self, low: float, high: float, healthy: float = 1) -> float:
+        """Any wrong one in the range, with each decade as likely as another."""
+        while True:
+            number = float(f"{math.exp(self.random.uniform(math.log(low), math.log(high))):.3g}")
+            if max(number / healthy, healthy / number) >= _LEAST_FACTOR:
+                self._chosen["value"] = number
+                return number
 
     def form(self, *forms: str) -> str:
         self._chosen["form"] = form = self.random.choice(forms)

@@ -66,12 +66,12 @@ def rope_pairs(port: Port, draw: Draw) -> None:
 
 @bug("rope-theta")
 def rope_theta(port: Port, draw: Draw) -> None:
-    _replace_rope(port, draw, theta=draw.value(1e4, 5e5, 1e6, 1e7, _healthy(port).theta / 10))
+    _replace_rope(port, draw, theta=draw.number(1e2, 1e8, healthy=_healthy(port).theta))
 
 
 @bug("rope-scaling")
 def rope_scaling(port: Port, draw: Draw) -> None:
-    _replace_rope(port, draw, factor=draw.value(0.25, 0.5, 2.0, 4.0, 8.0))
+    _replace_rope(port, draw, factor=draw.number(1 / 8, 32))
 
 
 @bug("rope-partial-ignored", HYBRID)

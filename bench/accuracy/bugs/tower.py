@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from ..port import Port
-from .registry import DEEPSTACKED, PICTURED, Draw, bug
+from .registry import ANY_TOWER, DEEPSTACKED, PICTURED, Draw, bug
 
 
 def square_projection(port: Port) -> Any:
@@ -17,11 +17,11 @@ def square_projection(port: Port) -> Any:
     return inner.merger.mlp[0].linear_1 if port.is_minicpm else inner.visual.merger.linear_fc1
 
 
-@bug("tower-activation", PICTURED)
+@bug("tower-activation", ANY_TOWER)
 def tower_activation(port: Port, draw: Draw) -> None:
     activation = ACT2FN[draw.value("quick_gelu", "relu", "silu")]
     for layer in port.tower_layers:
-        port.swap(layer.mlp, "activation_fn" if port.is_minicpm else "act_fn", activation)
+        port.swap(layer.mlp, "act_fn" if port.is_qwen else "activation_fn", activation)
 
 
 @bug("tower-slices-unmasked", PICTURED)
@@ -47,10 +47,9 @@ def pos_table_resample(port: Port, draw: Draw) -> None:
     port.after(embeddings.position_embedding, interpolated)
 
 
-@bug("image-rows-scaled", PICTURED)
+@bug("image-rows-scaled", ANY_TOWER)
 def image_rows_scaled(port: Port, draw: Draw) -> None:
-    root = port.text.config.hidden_size**0.5
-    factor = draw.value(root, 1 / root, 12.0, 2.0, 0.5)  # scales that other models put on their embeddings
+    factor = draw.number(1 / 32, 32)
     in_tap = draw.form("in the projector", "after the tap") == "in the projector"
     port.edit("pooled" if in_tap else "engine pooled", lambda rows: rows * factor)
 

@@ -26,6 +26,10 @@ pub(super) fn render(report: &Report) -> String {
 fn opening(report: &Report) -> String {
     let (word, rest) = sentences::verdict(report);
     let mut out = format!("{}{rest}\n", paint(word, colour(report.verdict.status()).bold()));
+    if let Some(server) = &report.details.server {
+        out += "\n";
+        out.extend(server.lines().iter().map(|(label, text)| labelled(label, text)));
+    }
     if let Some(explanation) = &report.explanation {
         for (cause, details) in report.causes() {
             out += "\n";

@@ -65,6 +65,11 @@ pub enum Advice {
 }
 
 impl Advice {
+    /// The notice of a report whose precision nobody has stated.
+    #[doc(hidden)]
+    pub const BF16_IS_ASSUMED: &str =
+        "The port's precision is not stated, so bf16 rounding is allowed; --precision sets it.";
+
     /// Several pieces of advice as one text, as in [`Report::next`](crate::Report::next).
     pub fn paragraph<'a>(advice: impl IntoIterator<Item = &'a Advice>) -> String {
         advice.into_iter().map(Advice::to_string).collect::<Vec<_>>().join(" ")

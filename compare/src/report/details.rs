@@ -3,7 +3,7 @@
 use layerbisect_dump::Tap;
 use serde::{Serialize, Serializer};
 
-use super::{Cause, Report, Step};
+use super::{Cause, Report, Served, Step};
 
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
@@ -14,6 +14,7 @@ pub struct Details {
     pub steps: Steps,
     /// One for each `--hypothesis`.
     pub hypotheses: Vec<Tested>,
+    pub server: Option<Served>,
 }
 
 /// How one of the user's own hypotheses fared.
@@ -82,6 +83,10 @@ pub struct Steps {
     pub wrong: Vec<Tap>,
     /// Those whose healthy replay doesn't give the reference's output. Nothing is claimed about them.
     pub not_reproduced: Vec<Tap>,
+    /// Whether `--time-limit` ended the search.
+    pub out_of_time: bool,
+    /// Those that it had not replayed by then.
+    pub not_examined: Vec<Tap>,
 }
 
 impl Report {
@@ -108,6 +113,8 @@ struct Explained<'a> {
     step: Option<Joined<&'a Step, &'a StepDetails>>,
     steps: &'a Steps,
     hypotheses: &'a [Tested],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    server: &'a Option<Served>,
 }
 
 /// The fields that the derived code writes.
@@ -116,7 +123,7 @@ struct Own<'a>(#[serde(serialize_with = "Report::serialize")] &'a Report);
 
 impl Serialize for Report {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Details { causes: details, step, steps, hypotheses } = &self.details;
+        let Details { causes: details, step, steps, hypotheses, server } = &self.details;
         let joined = |(index, first)| Joined { first, second: details.get(index).cloned().unwrap_or_default() };
         let explained = self.explanation.as_ref().map(|explanation| Explained {
             cause: explanation.cause.iter().enumerate().map(joined).next(),
@@ -124,6 +131,7 @@ impl Serialize for Report {
             step: explanation.step.as_ref().map(|first| Joined { first, second: step }),
             steps,
             hypotheses,
+            server,
         });
         Joined { first: Own(self), second: explained }.serialize(serializer)
     }

@@ -7,6 +7,7 @@ mod floor;
 mod gate;
 mod layout;
 mod pattern;
+mod served;
 mod subject;
 mod tap;
 
@@ -24,6 +25,7 @@ pub use floor::{FloorSource, TapFloor};
 pub(crate) use gate::{Changes, Gate};
 pub use layout::{RowKind, RowLayout};
 pub use pattern::Pattern;
+pub use served::{Served, Trigger, TriggerKind};
 pub(crate) use subject::{Positions, Subject};
 pub use tap::{Status, TapReport};
 

@@ -75,9 +75,14 @@ impl<'a> Claim<'a> {
             || !peers.iter().any(|&peer| self.residuals.is_unexplained(peer, &self.all))
     }
 
-    /// A step that is still wrong holds another bug, and says nothing about this one.
+    /// A step that is still wrong holds another bug, and says nothing about this one. If all are still wrong, nothing
+    /// shows that there are two bugs, so all count, unless NaN or Inf has ended them.
     pub fn where_explained(mut self) -> Self {
-        self.steps.retain(|&step| self.residuals.excess(step, &self.all) <= 1.0);
+        let is_explained = |step: &usize| self.residuals.excess(*step, &self.all) <= 1.0;
+        let blows_up = |step: &usize| self.residuals.replays.first_non_finite(*step).is_some();
+        if self.steps.iter().any(|step| is_explained(step) || blows_up(step)) {
+            self.steps.retain(is_explained);
+        }
         Self { projection: OnceCell::new(), ..self }
     }
 
@@ -101,8 +106,8 @@ impl<'a> Claim<'a> {
     pub fn leaves_only_rounding(residuals: &Residuals, steps: &[usize], known: &Candidates, all: &Candidates) -> bool {
         steps.iter().all(|&step| {
             let Some(left) = residuals.residual(step, all, Noise::Own) else { return false };
-            let is_plain = left.level() <= PLAIN_LEVEL && left.excess() <= PLAIN_EXCESS;
-            is_plain || left.excess() <= 1.0 && residuals.share_left(&[step], all, known) <= LEFT_OF_A_GROSS_ERROR
+            left.is_plain_rounding()
+                || left.excess() <= 1.0 && residuals.share_left(&[step], all, known) <= LEFT_OF_A_GROSS_ERROR
         })
     }
 

@@ -21,6 +21,11 @@ impl Residual {
         by_surprise.max(clear_flips / MOST_CLEAR_FLIPS).max(quantile(&self.rows, 1.0) / GROSS_FLIP)
     }
 
+    /// Whether it is well within the limits.
+    pub fn is_plain_rounding(&self) -> bool {
+        self.level() <= PLAIN_LEVEL && self.excess() <= PLAIN_EXCESS
+    }
+
     /// The typical row's error in units of its noise. Most choices have none, so for those it is the excess.
     pub fn level(&self) -> f64 {
         if self.surprise.is_some() { self.excess() } else { quantile(&self.rows, 0.5) }

@@ -83,7 +83,7 @@ fn cause(candidate: &Candidate, explained: f64, mut evidence: String) -> Worded 
         details.reproduce = Some(vec![program.clone(), "--fault".into(), flag(candidate)]);
         evidence += &format!(" `{program} --fault {}` makes the same mistake.", flag(candidate));
     }
-    let others = candidate.synonyms.iter().filter_map(|same| place(&same.wording));
+    let others = candidate.synonyms.iter().filter_map(|same| place(&same.hypothesis.wording));
     let others =
         others.filter(|other| Some(other) != place(&candidate.hypothesis.wording).as_ref()).unique().join(", ");
     if !others.is_empty() {

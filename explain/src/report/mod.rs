@@ -30,7 +30,28 @@ pub fn needs_replays(report: &Report) -> bool {
     report.verdict != Verdict::Match && !is_miscaptured
 }
 
+/// Says that the time limit has ended the search. What it has not looked at has earned no pass.
+pub fn out_of_time(report: &mut Report) {
+    if std::mem::replace(&mut report.details.steps.out_of_time, true) {
+        return;
+    }
+    let left = Vec::from_iter(report.details.steps.not_examined.iter().map(Tap::to_string));
+    let left =
+        if left.is_empty() { "every hypothesis was tried".into() } else { format!("it examined {}", some_of(&left)) };
+    report.notices.push(format!("--time-limit ended the search before {left}."));
+    if report.verdict != Verdict::Diverged {
+        report.conclude(Verdict::Inconclusive);
+    }
+    if report.explanation.as_ref().is_none_or(|explanation| explanation.causes.is_empty()) {
+        report.next = "Raise --time-limit, or use a shorter prompt.".into();
+    }
+}
+
 impl Diagnosis<'_> {
+    fn was_cut_short(&self) -> bool {
+        self.residuals.replays.progress.was_cut_short()
+    }
+
     /// Adds the explanation, overrules the verdict where the replays know better, and writes the first wrong step.
     pub fn write_into(
         &self,
@@ -52,7 +73,7 @@ impl Diagnosis<'_> {
         }));
         if let Some(step) = first_wrong {
             self.place(step, report);
-        } else if report.verdict == Verdict::Diverged && self.clears(report) {
+        } else if report.verdict == Verdict::Diverged && !self.was_cut_short() && self.clears(report) {
             report.conclude(Verdict::Noise);
             report.notices.push(
                 "Each step's own error is rounding; the larger errors later on are that rounding, amplified.".into(),
@@ -71,6 +92,12 @@ impl Diagnosis<'_> {
         let explanation = Explanation { cause: causes.first().cloned(), causes, step };
         report.next = self.next(port, report, &explanation, exact);
         report.explanation = Some(explanation);
+        if self.was_cut_short() {
+            let steps = self.residuals.replays.backend.steps().iter().map(|step| step.to);
+            report.details.steps.not_examined =
+                steps.filter(|tap| !report.details.steps.replayed.contains(tap)).collect();
+            out_of_time(report);
+        }
         match (repro, first_wrong) {
             (Some(repro), Some(step)) => report.notices.push(repro.write(self, port, step)?),
             (Some(_), None) => report.notices.push(Repro::NOTHING_WRITTEN.into()),

@@ -10,6 +10,7 @@ use layerbisect_dump::{Precision, Site};
 use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step};
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Scoped};
+use crate::progress::Progress;
 
 /// f32's noise is drawn as bf16's and shrunk by this, to about the worst that two f32 programs differ by.
 const F32_SHARE: f32 = 1.0 / 256.0;
@@ -21,6 +22,7 @@ type ByKey = IndexMap<String, Scoped>;
 
 pub struct Replays<'a> {
     pub backend: &'a dyn Backend,
+    pub progress: Progress,
     observed: Vec<OnceCell<Option<Rc<Observed>>>>,
     hypotheses: Vec<OnceCell<ByKey>>,
     remembered: RefCell<HashMap<Key, Option<Rc<Matrix>>>>,
@@ -30,10 +32,11 @@ pub struct Replays<'a> {
 }
 
 impl<'a> Replays<'a> {
-    pub fn new(backend: &'a dyn Backend) -> Self {
+    pub fn new(backend: &'a dyn Backend, progress: &Progress) -> Self {
         let steps = backend.steps();
         Self {
             backend,
+            progress: progress.clone(),
             observed: steps.iter().map(|_| OnceCell::new()).collect(),
             hypotheses: steps.iter().map(|_| OnceCell::new()).collect(),
             remembered: RefCell::default(),
@@ -81,8 +84,27 @@ impl<'a> Replays<'a> {
 
     /// The layers of the step that can have this mistake, or `None` if the step can't have it at all.
     pub fn scope(&self, step: usize, candidate: &Candidate) -> Option<BTreeSet<usize>> {
+        if self.has_it_as_a_peer_does(step, candidate.key()) {
+            return Some(self.step(step).layers.clone().collect());
+        }
         let scoped = self.hypotheses_of(step).get(candidate.key())?;
         Some(scoped.layers.clone().unwrap_or_default())
+    }
+
+    /// Listing a step's hypotheses can take many replays. That is spared for one layer where another of its kind has
+    /// shown that the mistake acts within the layer.
+    fn has_it_as_a_peer_does(&self, step: usize, key: &str) -> bool {
+        let own = self.step(step);
+        let shows_it = |(peer, listed): (&Step, &OnceCell<ByKey>)| {
+            let layers = listed.get().and_then(|listed| listed.get(key)?.layers.as_ref());
+            (peer.kind, peer.to.decode) == (own.kind, own.to.decode)
+                && layers.is_some_and(|layers| layers.iter().copied().eq(peer.layers.clone()) && layers.len() == 1)
+        };
+        self.backend.derives_hypotheses()
+            && !budget::is_cheap(own)
+            && own.layers.len() == 1
+            && self.hypotheses[step].get().is_none()
+            && self.backend.steps().iter().zip(&self.hypotheses).any(shows_it)
     }
 
     /// The mistakes cut down to the step's own layers, so that equal replays are recognised.

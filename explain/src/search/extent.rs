@@ -40,7 +40,9 @@ impl Extent<'_> {
             return finding;
         }
         let fitter = Fitter::new(self.residuals, &clearest, self.others);
-        let refitted = fitter.simplify(fitter.refine(fitter.trial(finding.candidate.clone())));
+        let needs_no_fit = !budget::is_cheap(self.residuals.step(clearest[0])) && fitter.is_settled(&finding.candidate);
+        let trial = fitter.trial(finding.candidate.clone());
+        let refitted = fitter.simplify(if needs_no_fit { trial } else { fitter.refine(trial) });
         if refitted.setting == finding.candidate.setting {
             return finding;
         }
@@ -49,7 +51,9 @@ impl Extent<'_> {
 
     /// The finding, and the few steps that show it most clearly.
     fn locate(&self, proved: &Finding) -> (Finding, Vec<usize>) {
-        let tested: Vec<Tested> = self.among.iter().filter_map(|&step| self.test(proved, step)).collect();
+        let stage = format!("finding the layers of {}", proved.candidate.hypothesis.wording.id);
+        let steps = self.residuals.replays.progress.over(stage, self.among.iter());
+        let tested: Vec<Tested> = steps.filter_map(|&step| self.test(proved, step)).collect();
         let chosen = likeliest_steps(&tested.iter().map(|test| test.log_odds).collect::<Vec<_>>());
         let mut present: Vec<&Tested> =
             tested.iter().zip(chosen).filter(|(_, is_in)| *is_in).map(|(test, _)| test).collect();

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::guesses::is_allowed;
+use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Parameter, Scale, Setting};
-use crate::proof::thresholds::{LAYER_ODDS, PLAINNESS_ODDS};
+use crate::proof::thresholds::{LAYER_ODDS, LEAST_FACTOR, PLAINNESS_ODDS};
 use crate::residuals::{Noise, Residuals};
 
 /// A scale's first stride and its finest, in its logarithm.
@@ -39,7 +40,11 @@ impl<'a> Fitter<'a> {
         Self { residuals, steps, base, to_beat: f64::INFINITY }
     }
 
+    /// Once the time is up nothing fits, which ends every loop of the search.
     pub fn trial(&self, candidate: Candidate) -> Trial {
+        if self.residuals.replays.progress.must_stop() {
+            return Trial { loss: f64::INFINITY, candidate };
+        }
         Trial { loss: self.residuals.loss(self.steps, &self.base.with(&candidate)), candidate }
     }
 
@@ -51,7 +56,7 @@ impl<'a> Fitter<'a> {
     pub fn refine(&self, mut best: Trial) -> Trial {
         let hypothesis = best.candidate.hypothesis.clone();
         for _ in 0..2 {
-            let before = best.loss;
+            let (before, layers) = (best.loss, best.candidate.layers.clone());
             best = self.vary(best, 0..hypothesis.forms.len(), |setting, form| Setting { form, ..setting });
             best = match &hypothesis.parameter {
                 Parameter::None => best,
@@ -62,12 +67,21 @@ impl<'a> Fitter<'a> {
                 Parameter::Rows(_) | Parameter::Offset(_) => self.refine_whole_number(best),
             };
             best = self.refine_layers(best);
-            let has_several_layers = best.candidate.layers.as_ref().is_some_and(|layers| layers.len() > 1);
-            if best.loss >= before || hypothesis.forms.is_empty() && !has_several_layers {
+            if best.loss >= before || hypothesis.forms.is_empty() && best.candidate.layers == layers {
                 break;
             }
         }
         best
+    }
+
+    /// Whether a scale fits as well as one a little larger and one a little smaller do, and so needs no new fit.
+    pub fn is_settled(&self, candidate: &Candidate) -> bool {
+        let own = self.trial(candidate.clone());
+        let neighbour = |factor: f64| self.trial(candidate.at_number(candidate.setting.number * factor));
+        matches!(candidate.parameter(), Parameter::Scale(_))
+            && [LEAST_FACTOR, LEAST_FACTOR.recip()]
+                .into_iter()
+                .all(|factor| self.fits_as_well(&own, &neighbour(factor)))
     }
 
     /// The roundest value and the usual form, if they fit as well as the best ones: 10000 rather than 10031.
@@ -87,7 +101,8 @@ impl<'a> Fitter<'a> {
     }
 
     fn fits_as_well(&self, plain: &Trial, best: &Trial) -> bool {
-        plain.loss <= best.loss || self.log_odds(&best.candidate, &plain.candidate) < PLAINNESS_ODDS
+        plain.loss.is_finite()
+            && (plain.loss <= best.loss || self.log_odds(&best.candidate, &plain.candidate) < PLAINNESS_ODDS)
     }
 
     fn log_odds(&self, with: &Candidate, instead_of: &Candidate) -> f64 {
@@ -146,10 +161,24 @@ impl<'a> Fitter<'a> {
         }
     }
 
+    /// In a costly step, only for the best hypothesis so far, and only while it leaves more than rounding.
+    fn is_worth_each_layer(&self, trial: &Trial) -> bool {
+        let mistakes = self.base.with(&trial.candidate);
+        let is_plain = |&step: &usize| {
+            self.residuals.residual(step, &mistakes, Noise::Healthy).is_some_and(|left| left.is_plain_rounding())
+        };
+        budget::is_cheap(self.residuals.step(self.steps[0]))
+            || trial.loss < self.to_beat.min(self.residuals.loss(self.steps, self.base))
+                && !self.steps.iter().all(is_plain)
+    }
+
     /// Where no tap lies between two layers, only a replay can say which of them has the mistake.
     fn refine_layers(&self, mut best: Trial) -> Trial {
         let scopes = self.steps.iter().filter_map(|&step| self.residuals.replays.scope(step, &best.candidate));
         let undivided: Vec<usize> = scopes.filter(|scope| scope.len() > 1).flatten().collect();
+        if undivided.is_empty() || !self.is_worth_each_layer(&best) {
+            return best;
+        }
         for layer in undivided {
             let Some(layers) = &best.candidate.layers else { break };
             let toggled = layers ^ &BTreeSet::from([layer]);

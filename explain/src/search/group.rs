@@ -2,13 +2,14 @@
 
 use std::rc::Rc;
 
+use super::first_rows::FirstRows;
 use super::fit::{Fitter, Trial};
 use super::guesses::Hints;
 use super::jumps::jumps;
 use super::same_function::Replayed;
 use super::shortlist::shortlist;
 use crate::budget;
-use crate::hypothesis::{Candidate, Candidates, Hypothesis, Scoped};
+use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, Scoped};
 use crate::proof::Claim;
 use crate::proof::thresholds::{SURELY_WRONG_ROW, Z_SCORE};
 use crate::residuals::{Noise, Residuals};
@@ -20,6 +21,7 @@ pub enum Found {
     Nothing,
 }
 
+#[derive(Clone, Copy)]
 pub struct Group<'a> {
     pub residuals: &'a Residuals<'a>,
     pub steps: &'a [usize],
@@ -27,24 +29,60 @@ pub struct Group<'a> {
     pub known: &'a Candidates,
     /// Whether the steps' error is known to be more than noise.
     pub is_wrong: bool,
+    /// The same steps on their first rows alone, where a guess can be refuted cheaply.
+    pub first_rows: Option<&'a Residuals<'a>>,
 }
 
 impl Group<'_> {
+    /// A costly step is searched on ever more of its rows, until a mistake is found that holds on all of them.
     pub fn search(&self) -> Found {
-        match self.attempt(false) {
-            Found::Nothing if self.is_wrong => self.attempt(true),
+        let backends = FirstRows::ladder(self.residuals, self.steps);
+        let shorter: Vec<Residuals> = backends.iter().map(FirstRows::residuals).collect();
+        let whole = Group { first_rows: shorter.first(), ..*self };
+        for residuals in shorter.iter().filter(|_| self.is_wrong) {
+            let found = Group { residuals, ..whole }.only_mistake();
+            if let Some(proved) = found.and_then(|candidate| whole.proved_again(candidate)) {
+                return Found::Proved(Candidates::of(&proved));
+            }
+        }
+        match whole.attempt(false) {
+            Found::Nothing if self.is_wrong => whole.attempt(true),
             found => found,
+        }
+    }
+
+    /// The one mistake that is proved on these rows, at its roundest value.
+    fn only_mistake(&self) -> Option<Candidate> {
+        self.shows_error(self.known).then_some(())?;
+        let Found::Proved(Candidates(mut proved)) = self.best_alone(&self.rank(Candidates::HEALTHY, false)) else {
+            return None;
+        };
+        let fitter = Fitter::new(self.residuals, self.steps, self.known);
+        Some(fitter.simplify(fitter.trial(proved.pop()?)))
+    }
+
+    /// Its rivals were beaten on fewer rows. Those that were the same mistake there must be so here too.
+    fn proved_again(&self, candidate: Candidate) -> Option<Candidate> {
+        let replayed = Replayed { residuals: self.residuals, steps: self.steps, base: self.known };
+        let stays_the_same = |synonym: &Candidate| replayed.matching(synonym, &candidate).is_some();
+        (self.is_proved(&Candidates::of(&candidate)) && candidate.synonyms.iter().all(stays_the_same))
+            .then_some(candidate)
+    }
+
+    fn best_alone(&self, ranked: &[Candidate]) -> Found {
+        match ranked.first().map(Candidates::of).filter(|best| self.is_proved(best)) {
+            Some(best) => match self.against_rivals(&best, 0, ranked) {
+                Ok(plainest) => Found::Proved(Candidates::of(&plainest)),
+                Err(tied) => Found::Tied(tied),
+            },
+            None => Found::Nothing,
         }
     }
 
     pub fn attempt(&self, is_thorough: bool) -> Found {
         let ranked = self.rank(Candidates::HEALTHY, is_thorough);
-        let Some(best) = ranked.first() else { return Found::Nothing };
-        if self.is_proved(&Candidates::of(best)) {
-            return match self.against_rivals(&Candidates::of(best), 0, &ranked) {
-                Ok(plainest) => Found::Proved(Candidates::of(&plainest)),
-                Err(tied) => Found::Tied(tied),
-            };
+        if let found @ (Found::Proved(_) | Found::Tied(_)) = self.best_alone(&ranked) {
+            return found;
         }
         // A step that blows up is chaotic, and any second mistake would take some of what is left.
         let blows_up = self.steps.iter().any(|&step| self.residuals.replays.first_non_finite(step).is_some());
@@ -107,6 +145,7 @@ impl Group<'_> {
     /// Each hypothesis at its best fit on top of `set`, best first, if that is better than nothing.
     fn rank(&self, set: &Candidates, is_thorough: bool) -> Vec<Candidate> {
         let (base, hints) = (self.known.and(set), self.hints(set, is_thorough));
+        let progress = &self.residuals.replays.progress;
         let hypotheses = shortlist(self.residuals, self.steps, &base, self.hypotheses(set));
         let guesses: Vec<_> = hypotheses.iter().map(|scoped| hints.guesses(scoped)).collect();
         let replays = guesses.iter().map(Vec::len).sum::<usize>() as f64;
@@ -117,11 +156,14 @@ impl Group<'_> {
 
         let (mut fitter, before) =
             (Fitter::new(self.residuals, self.steps, &base), self.residuals.loss(self.steps, &base));
-        let mut ranked: Vec<Trial> = guesses.into_iter().filter_map(|guesses| fitter.best_of(guesses)).collect();
+        let mut ranked: Vec<Trial> = progress
+            .over(self.stage("trying hypotheses"), guesses.into_iter())
+            .filter_map(|guesses| fitter.best_of(self.not_refuted(guesses, &base)))
+            .collect();
         ranked.retain(|trial| trial.loss != before && trial.loss.is_finite());
         ranked.sort_by(|a, b| a.loss.total_cmp(&b.loss));
         if ranked.first().is_some_and(|best| self.is_worth_refining(&best.candidate, &base)) {
-            for trial in ranked.iter_mut().take(self.finalists()) {
+            for trial in progress.over(self.stage("fitting values"), ranked.iter_mut().take(self.finalists())) {
                 *trial = fitter.refine(trial.clone());
                 fitter.to_beat = fitter.to_beat.min(trial.loss);
             }
@@ -130,11 +172,32 @@ impl Group<'_> {
         ranked.into_iter().filter(|trial| trial.loss < before).map(|trial| trial.candidate).collect()
     }
 
+    /// Those of one hypothesis's guesses that don't spoil the first rows. A scale keeps its best, to be refined.
+    fn not_refuted(&self, guesses: Vec<Candidate>, base: &Candidates) -> Vec<Candidate> {
+        let Some(first_rows) = self.first_rows else { return guesses };
+        let fitter = Fitter::new(first_rows, self.steps, base);
+        let trials: Vec<Trial> = guesses.into_iter().map(|guess| fitter.trial(guess)).collect();
+        let scales = trials.iter().filter(|trial| matches!(trial.candidate.parameter(), Parameter::Scale(_)));
+        let best_scale = scales.map(|trial| trial.loss).reduce(f64::min);
+        let limit = first_rows.loss(self.steps, base) + budget::REFUTING_LOSS * self.steps.len() as f64;
+        // A mistake that needs more rows may be impossible on these.
+        let is_kept = |trial: &Trial| trial.loss <= limit || trial.loss.is_infinite() || Some(trial.loss) == best_scale;
+        trials.into_iter().filter(is_kept).map(|trial| trial.candidate).collect()
+    }
+
+    fn stage(&self, work: &str) -> String {
+        let step = self.residuals.step(self.steps[0]);
+        format!("{work} on {} rows of {}", step.context, step.to)
+    }
+
+    fn shows_error(&self, mistakes: &Candidates) -> bool {
+        let left = |&step: &usize| self.residuals.residual(step, mistakes, Noise::Own);
+        self.steps.iter().filter_map(left).any(|left| left.excess() > 1.0)
+    }
+
     /// It isn't where the steps look healthy and even the best fit is chance.
     fn is_worth_refining(&self, best: &Candidate, base: &Candidates) -> bool {
-        let is_wrong =
-            |&step: &usize| self.residuals.residual(step, base, Noise::Own).is_some_and(|left| left.excess() > 1.0);
-        if self.steps.iter().any(is_wrong) {
+        if self.shows_error(base) {
             return true;
         }
         self.residuals.project(self.steps, &base.with(best), base, Noise::Healthy).z_score()
@@ -207,7 +270,7 @@ impl Group<'_> {
         }
         wordings.sort_by_key(|same| (same.has_value(), same.hypothesis.traits.plainness));
         let plainest = wordings.remove(0);
-        Ok(Candidate { synonyms: wordings.into_iter().map(|same| same.hypothesis).collect(), ..plainest })
+        Ok(Candidate { synonyms: wordings, ..plainest })
     }
 
     /// Each member of a set must beat whatever else could stand in its place.

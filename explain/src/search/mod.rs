@@ -1,9 +1,10 @@
 //! Finds the mistakes that reproduce a port's error.
 //!
-//! `order` picks the steps, `group` searches some of them together, `guesses` and `fit` find each hypothesis's value,
+//! `order` picks the steps, `group` searches some of them together, at first on their `first_rows`, `guesses` and `fit` find each hypothesis's value,
 //! `extent` finds the layers of one that was proved, and `pin` says what it can where none was.
 
 mod extent;
+mod first_rows;
 mod fit;
 mod group;
 mod guesses;
@@ -20,7 +21,6 @@ mod tests;
 use std::cell::OnceCell;
 use std::rc::Rc;
 
-use indicatif::ProgressBar;
 use layerbisect_compare::{PrecisionSource, Report, Status};
 use layerbisect_dump::{Precision, Site};
 
@@ -31,6 +31,7 @@ pub use pin::Pin;
 use crate::backend::{Backend, Observed};
 use crate::budget;
 use crate::hypothesis::Candidates;
+use crate::progress::Progress;
 use crate::proof::thresholds::{EXACT_ROW, PLAIN_LEVEL, QUIET_ROWS};
 use crate::residuals::{Noise, Replays, Residual, Residuals, quantile};
 
@@ -44,21 +45,21 @@ pub struct Diagnosis<'a> {
 }
 
 /// Searches the port that `backend` replays. `report` is compare's.
-pub fn diagnose<'a>(backend: &'a dyn Backend, report: &Report, progress: &ProgressBar) -> Diagnosis<'a> {
-    let replays = Rc::new(Replays::new(backend));
-    let at = |precision| Diagnosis::at(Residuals::new(replays.clone(), precision), report, progress);
+pub fn diagnose<'a>(backend: &'a dyn Backend, report: &Report, progress: &Progress) -> Diagnosis<'a> {
+    let replays = Rc::new(Replays::new(backend, progress));
+    let at = |precision| Diagnosis::at(Residuals::new(replays.clone(), precision), report);
     if report.precision_source != PrecisionSource::Assumed {
         return with_own_weights(backend, report.precision, report, progress, || at(report.precision));
     }
     let ladder = [Precision::F32, report.precision, Precision::Q8, Precision::Q4];
     let skipped = usize::from(!has_exact_row(&Residuals::new(replays.clone(), report.precision)));
     let first = at(ladder[skipped]);
-    if !first.has_unexplained_step() || !first.is_noisy_throughout() {
+    if !first.has_unexplained_step() || progress.was_cut_short() || !first.is_noisy_throughout() {
         return first;
     }
     // The assumed precision gives way to a coarser one under which nothing is left unexplained.
     let coarser = ladder.into_iter().filter(|&coarser| coarser > first.residuals.precision);
-    match coarser.map(at).find(|retry| !retry.has_unexplained_step()) {
+    match coarser.map(at).find(|retry| !retry.has_unexplained_step() && !progress.was_cut_short()) {
         Some(retry) => with_own_weights(backend, retry.residuals.precision, report, progress, || retry),
         None => first,
     }
@@ -72,21 +73,23 @@ fn with_own_weights<'a>(
     backend: &'a dyn Backend,
     precision: Precision,
     report: &Report,
-    progress: &ProgressBar,
+    progress: &Progress,
     plain: impl FnOnce() -> Diagnosis<'a>,
 ) -> Diagnosis<'a> {
-    progress.set_message("looking for the port's quantiser");
-    let Some(name) = (precision == Precision::Q4).then(|| backend.round_weights(true)).flatten() else {
+    progress.begin("looking for the port's quantiser", 1);
+    let Some(name) =
+        (precision == Precision::Q4 && !progress.must_stop()).then(|| backend.round_weights(true)).flatten()
+    else {
         return plain();
     };
-    let residuals = Residuals::new(Rc::new(Replays::new(backend)), precision);
-    let sharp = Diagnosis { quantiser: Some(name), ..Diagnosis::at(residuals, report, progress) };
-    if !sharp.has_unexplained_step() || sharp.has_quiet_rows() || sharp.pin().is_some() {
+    let residuals = Residuals::new(Rc::new(Replays::new(backend, progress)), precision);
+    let sharp = Diagnosis { quantiser: Some(name), ..Diagnosis::at(residuals, report) };
+    if !sharp.has_unexplained_step() || sharp.has_quiet_rows() || sharp.pin().is_some() || progress.was_cut_short() {
         return sharp;
     }
     backend.round_weights(false);
     let plain = plain();
-    if !plain.has_unexplained_step() {
+    if !plain.has_unexplained_step() && !progress.was_cut_short() {
         return plain;
     }
     backend.round_weights(true);
@@ -95,7 +98,7 @@ fn with_own_weights<'a>(
 
 /// Whether one step's own error is rounding at this precision. `None` if it can't be replayed.
 pub fn is_rounding(backend: &dyn Backend, step: usize, precision: Precision) -> Option<bool> {
-    let residuals = Residuals::new(Rc::new(Replays::new(backend)), precision);
+    let residuals = Residuals::new(Rc::new(Replays::new(backend, &Progress::hidden())), precision);
     Some(residuals.residual(step, Candidates::HEALTHY, Noise::Own)?.excess() <= 1.0)
 }
 
@@ -103,6 +106,11 @@ impl<'a> Diagnosis<'a> {
     /// The mistakes that were named and can be replayed.
     pub fn mistakes(&self) -> Candidates {
         self.found.mistakes()
+    }
+
+    /// The one at which the steps were judged. It is not the report's if that was only assumed and did not fit.
+    pub fn precision(&self) -> Precision {
+        self.residuals.precision
     }
 
     pub fn has_unexplained_step(&self) -> bool {
@@ -124,10 +132,9 @@ impl<'a> Diagnosis<'a> {
     }
 
     /// A mistake in the prompt also shows in the decode steps, so those are examined only after a healthy prompt.
-    fn at(residuals: Residuals<'a>, report: &Report, progress: &ProgressBar) -> Self {
+    fn at(residuals: Residuals<'a>, report: &Report) -> Self {
         let has_exact_bug = report.tap.is_some_and(|tap| matches!(tap.site, Site::Ids | Site::Positions));
-        let search =
-            |decode| Search::new(&residuals, has_exact_bug, progress).run(&suspects(&residuals, report, decode));
+        let search = |decode| Search::new(&residuals, has_exact_bug).run(&suspects(&residuals, report, decode));
         let prompt = search(false);
         if prompt.first_marked().is_some() || prompt.unexplained(&residuals).next().is_some() {
             return Self::of(residuals, prompt);

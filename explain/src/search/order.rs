@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use indicatif::ProgressBar;
-
 use super::extent::{Extent, Finding};
 use super::group::{Found, Group};
 use super::non_finite;
 use crate::budget::{self, Screening};
 use crate::hypothesis::{Candidates, Hypothesis};
+use crate::progress::Progress;
 use crate::proof::Claim;
 use crate::residuals::Residuals;
 
@@ -65,15 +64,15 @@ fn peers_among(steps: &[usize], residuals: &Residuals, step: usize) -> Vec<usize
 
 pub struct Search<'a> {
     residuals: &'a Residuals<'a>,
-    progress: &'a ProgressBar,
+    progress: &'a Progress,
     /// Whether the port's ids or positions are wrong.
     has_exact_bug: bool,
     found: Findings,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(residuals: &'a Residuals<'a>, has_exact_bug: bool, progress: &'a ProgressBar) -> Self {
-        Self { residuals, progress, has_exact_bug, found: Findings::default() }
+    pub fn new(residuals: &'a Residuals<'a>, has_exact_bug: bool) -> Self {
+        Self { residuals, progress: &residuals.replays.progress, has_exact_bug, found: Findings::default() }
     }
 
     /// `suspects` are the steps to examine, in order.
@@ -91,16 +90,15 @@ impl<'a> Search<'a> {
     }
 
     fn examine(&mut self, suspects: &[usize]) {
-        self.progress.reset();
-        self.progress.set_length(suspects.len() as u64);
-        for &step in suspects {
-            self.progress.set_message(self.residuals.step(step).to.to_string());
+        for &step in self.progress.over("replaying each step".into(), suspects.iter()) {
+            if self.progress.must_stop() {
+                break;
+            }
             if !self.residuals.replays.backend.reproduces_reference(step) {
                 self.found.not_reproduced.push(step);
             } else if self.residuals.can_replay(step) {
                 self.found.examined.push(step);
             }
-            self.progress.inc(1);
             // What follows NaN or Inf says nothing.
             if self.blows_up(step) {
                 break;
@@ -114,10 +112,9 @@ impl<'a> Search<'a> {
 
     fn explain_wrong_steps(&mut self) {
         let (mut tried, mut failures) = (BTreeSet::new(), 0);
-        while failures < budget::MOST_UNEXPLAINED {
+        while failures < budget::MOST_UNEXPLAINED && !self.progress.was_cut_short() {
             let Some(step) = self.found.unexplained(self.residuals).find(|step| !tried.contains(step)) else { break };
             tried.insert(step);
-            self.progress.set_message(format!("trying hypotheses on {}", self.residuals.step(step).to));
             if !self.search(&[step], true) {
                 failures += 1;
             }
@@ -137,6 +134,7 @@ impl<'a> Search<'a> {
     fn explain_non_finite(&mut self) {
         let Some(&step) = self.found.examined.last().filter(|&&step| self.blows_up(step)) else { return };
         match non_finite::cause(self.residuals, step, &self.found.mistakes()) {
+            _ if self.progress.was_cut_short() => {}
             Found::Proved(causes) => {
                 self.found.named.extend(causes.0.into_iter().map(|candidate| Finding { candidate, steps: vec![step] }))
             }
@@ -147,7 +145,9 @@ impl<'a> Search<'a> {
 
     /// First for a mistake in all layers of a kind, then for one in a single step.
     fn look_under_the_noise(&mut self) {
-        self.progress.set_message("looking under the noise");
+        if self.progress.was_cut_short() {
+            return;
+        }
         let (residuals, mistakes) = (self.residuals, self.found.mistakes());
         let mut steps = self.found.examined.clone();
         // Where the port blows up, anything would fit.
@@ -185,7 +185,13 @@ impl<'a> Search<'a> {
     /// Returns whether it found anything.
     fn search(&mut self, steps: &[usize], is_wrong: bool) -> bool {
         let known = self.found.mistakes();
-        let proved = match (Group { residuals: self.residuals, steps, known: &known, is_wrong }).search() {
+        if self.progress.must_stop() {
+            return false;
+        }
+        let found = Group { residuals: self.residuals, steps, known: &known, is_wrong, first_rows: None }.search();
+        let proved = match found {
+            // Some rivals were never tried.
+            _ if self.progress.was_cut_short() => return false,
             Found::Proved(proved) => proved,
             Found::Tied(hypotheses) => {
                 self.found.tie.get_or_insert(Tie { hypotheses, first_step: steps[0] });

@@ -20,6 +20,9 @@ pub enum Pin {
 /// With the share of the wrong rows' squared error that it explains. `mistakes` are those that were found.
 pub fn pin(residuals: &Residuals, step: usize, mistakes: &Candidates) -> Option<(Pin, f64)> {
     let by_gains = |pattern| {
+        let progress = &residuals.replays.progress;
+        (!progress.must_stop()).then_some(())?;
+        progress.begin(format!("looking for the module that holds the error of {}", residuals.step(step).to), 1);
         proved_gains(residuals, step, mistakes, pattern).map(|(gains, share)| (Pin::Gains(pattern, gains), share))
     };
     let others = [Pattern::RowGains, Pattern::ChannelOffsets, Pattern::KeyGains].into_iter().filter_map(by_gains);
@@ -41,10 +44,10 @@ fn in_wrong_rows(residuals: &Residuals, step: usize, known: &Candidates) -> Opti
     if rows.is_empty() || !left.rows.iter().any(|&error| error <= WRONG_ROW) {
         return None;
     }
-    let backend = SomeRows { replays: &residuals.replays, rows };
-    let (residuals, steps) = (&Residuals::new(Rc::new(Replays::new(&backend)), residuals.precision), &[step]);
-    let candidate = match (Group { residuals, steps, known, is_wrong: true }).attempt(false) {
-        Found::Proved(Candidates(mut proved)) if proved.len() == 1 => proved.pop()?,
+    let (backend, progress) = (SomeRows { replays: &residuals.replays, rows }, &residuals.replays.progress);
+    let (residuals, steps) = (&Residuals::new(Rc::new(Replays::new(&backend, progress)), residuals.precision), &[step]);
+    let candidate = match (Group { residuals, steps, known, is_wrong: true, first_rows: None }).attempt(false) {
+        Found::Proved(Candidates(mut proved)) if proved.len() == 1 && !progress.was_cut_short() => proved.pop()?,
         _ => return None,
     };
     let explained = 1.0 - residuals.share_left(steps, &known.with(&candidate), known);

@@ -22,8 +22,12 @@ pub fn shortlist(
         return hypotheses;
     }
     let mut promises = Vec::new();
-    for Scoped { hypothesis, layers } in &hypotheses {
+    let progress = &residuals.replays.progress;
+    for Scoped { hypothesis, layers } in progress.over("making a shortlist".into(), hypotheses.iter()) {
         let Parameter::Scale(scale) = &hypothesis.parameter else { continue };
+        if progress.must_stop() {
+            break;
+        }
         let promise_at = |number: f64| {
             let setting = Setting { number, ..Setting::default() };
             let probe =

@@ -1,5 +1,12 @@
 //! The whole search on synthetic ports.
 
+use std::time::Instant;
+
+use indicatif::ProgressBar;
+
+use super::group::{Found, Group};
+use crate::hypothesis::Candidates;
+use crate::progress::Progress;
 use crate::synthetic::{ROWS, Synthetic};
 
 #[test]
@@ -103,4 +110,50 @@ fn hypotheses_that_the_dump_cannot_tell_apart_are_a_tie() {
 fn hypotheses_that_compute_the_same_function_are_one_cause() {
     let found = with_a_twin(10.0);
     assert!(found.named.len() == 1 && found.tie.is_none());
+}
+
+#[test]
+fn a_costly_step_is_searched_on_its_first_rows() {
+    let mut port = Synthetic::new(0, 1);
+    port.make_costly();
+    port.add_decoys(300);
+    let signature = port.random("bug") * 10.0;
+    port.plant(&signature, [0]);
+    port.add(signature);
+    let found = Group {
+        residuals: &port.residuals(),
+        steps: &[0],
+        known: Candidates::HEALTHY,
+        is_wrong: true,
+        first_rows: None,
+    }
+    .search();
+    assert!(matches!(found, Found::Proved(proved) if proved.to_string() == "300@0;"));
+    assert_eq!(port.whole_replays.get(), 2);
+}
+
+#[test]
+fn a_mistake_that_fits_only_the_first_rows_gives_way_to_one_that_fits_all() {
+    for seed in 0..10 {
+        let mut port = Synthetic::new(seed, 2);
+        port.make_costly();
+        let signature = port.random("bug") * 10.0;
+        let mut look_alike = signature.clone();
+        look_alike.slice_mut(ndarray::s![ROWS / 2.., ..]).fill(0.0);
+        port.plant(&signature, 0..2);
+        port.add(look_alike);
+        port.add(signature);
+        assert_eq!(port.search().mistakes().to_string(), "1@0-1;", "seed {seed}");
+    }
+}
+
+#[test]
+fn a_search_that_is_out_of_time_examines_and_names_nothing() {
+    let mut port = Synthetic::new(0, 2);
+    let signature = port.random("bug") * 10.0;
+    port.plant(&signature, 0..2);
+    port.add(signature);
+    port.progress = Progress::new(ProgressBar::hidden(), Some(Instant::now()));
+    let found = port.search();
+    assert!(found.named.is_empty() && found.examined.is_empty() && port.progress.was_cut_short());
 }

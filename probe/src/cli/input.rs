@@ -37,7 +37,7 @@ pub struct InputArgs {
 
     /// A folder of frames, a GIF, or any file that ffmpeg reads
     #[arg(long, value_name = "FILE")]
-    video: Option<PathBuf>,
+    pub video: Option<PathBuf>,
 
     /// Frames to take from each second of --video [default: 1]
     #[arg(long, value_name = "RATE", value_parser = values::rate, allow_hyphen_values = true)]
@@ -49,15 +49,15 @@ pub struct InputArgs {
 
     /// An OpenAI-style chat request
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "raw", "none", "image", "solid", "video"])]
-    messages: Option<PathBuf>,
+    pub messages: Option<PathBuf>,
 
     /// No picture
     #[arg(long, conflicts_with_all = ["image", "solid", "video"])]
-    none: bool,
+    pub none: bool,
 
     /// Keep only the overview of each picture
     #[arg(long)]
-    no_slices: bool,
+    pub no_slices: bool,
 
     /// Take the ids, positions, pooled and deepstack rows from this dump, which tests the text layers alone
     #[arg(long, value_name = "DUMP", conflicts_with_all = ["prompt", "raw", "image", "solid", "video", "messages", "none"])]
@@ -74,6 +74,40 @@ impl InputArgs {
         ];
         let own = single.into_iter().filter(|(own, common)| own != common).flat_map(|(own, _)| own);
         own.chain(&mut self.image[common.image.len()..]).for_each(|path| *path = folder.join(&path));
+    }
+
+    /// Whether they say what the model is asked.
+    pub fn are_given(&self) -> bool {
+        self.has_text() || !self.files().is_empty() || self.solid.is_some() || self.none || self.raw
+    }
+
+    pub fn has_text(&self) -> bool {
+        self.prompt.is_some() || self.messages.is_some()
+    }
+
+    pub fn files(&self) -> Vec<&Path> {
+        let others = [&self.video, &self.messages, &self.inputs_from].into_iter().flatten();
+        self.image.iter().chain(others).map(PathBuf::as_path).collect()
+    }
+
+    /// The same flags for `reference`.
+    pub fn flags(&self) -> Vec<String> {
+        let shown = |path: &PathBuf| path.display().to_string();
+        let mut values = vec![
+            ("--prompt", self.prompt.clone()),
+            ("--solid", self.solid.map(|[red, green, blue]| format!("{red},{green},{blue}"))),
+            ("--size", self.size.map(|size| format!("{}x{}", size.height, size.width))),
+            ("--fps", self.fps.map(|rate| rate.to_string())),
+            ("--max-frames", self.max_frames.map(|count| count.to_string())),
+            ("--video", self.video.as_ref().map(shown)),
+            ("--messages", self.messages.as_ref().map(shown)),
+            ("--inputs-from", self.inputs_from.as_ref().map(shown)),
+        ];
+        values.extend(self.image.iter().map(|image| ("--image", Some(shown(image)))));
+        let joined = |(flag, value): (&str, Option<String>)| Some(format!("{flag}={}", value?));
+        let switches = [("--raw", self.raw), ("--none", self.none), ("--no-slices", self.no_slices)];
+        let switches = switches.into_iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| flag.into());
+        values.into_iter().filter_map(joined).chain(switches).collect()
     }
 
     /// What can be read before the model is, so that a wrong path costs no download.
@@ -100,7 +134,7 @@ impl InputArgs {
             let (fps, max_groups) = (self.fps.unwrap_or(1.0), self.max_frames.unwrap_or(32));
             request.video = Some(Video::open(path, &Sampling { fps, max_groups, largest_group })?);
         }
-        if self.prompt.is_none() && self.messages.is_none() {
+        if !self.has_text() {
             let with_picture = model.vision.is_some() && request.all_pictures().next().is_none() && !self.none;
             request.pictures.extend(with_picture.then(|| Picture::decode(DEFAULT_PICTURE)).transpose()?);
             note(format!("using the built-in prompt{}", if with_picture { " and picture" } else { "" }));

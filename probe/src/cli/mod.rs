@@ -1,16 +1,20 @@
 //! The command line.
 
+mod check;
 mod input;
 mod suite;
 mod values;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, Args, Parser, ValueEnum};
 use layerbisect_dump::{Manifest, Precision, TapSet};
 use tch::Device;
 
+pub use check::CheckCli;
+pub use input::InputArgs;
 pub use suite::read_cases;
 
 use crate::checkpoint::Checkpoint;
@@ -35,7 +39,7 @@ pub struct Cli {
     pub model: ModelArgs,
 
     #[command(flatten)]
-    pub input: input::InputArgs,
+    pub input: InputArgs,
 
     #[command(flatten)]
     pub run: RunArgs,
@@ -49,17 +53,8 @@ pub struct Cli {
     #[arg(conflicts_with_all = NOT_WITH_EXPLAIN)]
     pub explain: Vec<PathBuf>,
 
-    /// Write the first wrong step's input, the expected output and the port's to this folder, as .npy files
-    #[arg(long, value_name = "DIR", help_heading = "Explain")]
-    pub repro: Option<PathBuf>,
-
-    /// Test your own guess: a Python file whose apply(model) makes the mistake, or an edited checkpoint; can be repeated
-    #[arg(long, value_name = "FILE|FOLDER", help_heading = "Explain")]
-    pub hypothesis: Vec<PathBuf>,
-
-    /// Let transformers run the checkpoint's own Python code
-    #[arg(long, help_heading = "Explain")]
-    pub trust_remote_code: bool,
+    #[command(flatten)]
+    pub search: SearchArgs,
 
     #[command(flatten, next_help_heading = "Explain")]
     pub compare: layerbisect_compare::Options,
@@ -81,6 +76,34 @@ fn place_compares_flags(flag: Arg) -> Arg {
         // clap waives a requirement that conflicts with another flag.
         (id, Some("Explain")) if id != "explain" => flag.requires("explain").conflicts_with_all(NOT_WITH_EXPLAIN),
         _ => flag,
+    }
+}
+
+#[derive(Args, Clone)]
+pub struct SearchArgs {
+    /// Write the first wrong step's input, the expected output and the port's to this folder, as .npy files
+    #[arg(long, value_name = "DIR", help_heading = "Explain")]
+    pub repro: Option<PathBuf>,
+
+    /// Test your own guess: a Python file whose apply(model) makes the mistake, or an edited checkpoint; can be repeated
+    #[arg(long, value_name = "FILE|FOLDER", help_heading = "Explain")]
+    pub hypothesis: Vec<PathBuf>,
+
+    /// End the search after this long, and report what is known by then
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds, allow_hyphen_values = true, help_heading = "Explain")]
+    pub time_limit: Option<Duration>,
+
+    /// Let transformers run the checkpoint's own Python code
+    #[arg(long, help_heading = "Explain")]
+    pub trust_remote_code: bool,
+}
+
+impl SearchArgs {
+    pub fn check_files(&self) -> Result<()> {
+        for path in &self.hypothesis {
+            ensure!(path.exists(), "--hypothesis {}: there is no such file or folder", path.display());
+        }
+        Ok(())
     }
 }
 

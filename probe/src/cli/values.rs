@@ -1,5 +1,7 @@
 //! Parsers for the flags' values. Each message names its flag, since clap shows it as the reason.
 
+use std::time::Duration;
+
 use tch::Device;
 
 use crate::geometry::Size;
@@ -15,6 +17,16 @@ pub fn steps(text: &str) -> Result<usize, &'static str> {
 
 pub fn requests(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|count| (1..=100_000).contains(count)).ok_or("--repeat wants a number from 1 to 100000")
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e7).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it wants a number of seconds from 0 to 10000000")
+}
+
+pub fn gigabytes(text: &str) -> Result<u64, &'static str> {
+    let size = text.parse().ok().filter(|size: &f64| (0.0..=1e6).contains(size));
+    size.map(|size| (size * 1e9) as u64).ok_or("--cache-limit wants a number of gigabytes, such as 10 or 0.5")
 }
 
 pub fn rate(text: &str) -> Result<f64, &'static str> {

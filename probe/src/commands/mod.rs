@@ -1,6 +1,7 @@
 //! What each way of calling `probe` does.
 
 mod answers;
+pub mod check;
 mod checks;
 mod explain;
 mod run;
@@ -13,13 +14,16 @@ use clap::CommandFactory;
 
 use crate::cli::{Cli, ListFormat};
 use crate::faults;
+use explain::Explain;
 
 pub fn dispatch(cli: &Cli) -> Result<ExitCode> {
     if let Some(completions) = cli.completions {
         return print(&completions.text(Cli::command()));
     }
     if let [reference, ours] = &cli.explain[..] {
-        return explain::run(cli, reference, ours);
+        let explain =
+            Explain { model: &cli.model, search: &cli.search, options: &cli.compare, adapts_precision: false };
+        return explain.run(reference, ours)?.emit(&cli.compare);
     }
     match cli.list_faults {
         Some(ListFormat::Markdown) => print(&faults::as_markdown()),

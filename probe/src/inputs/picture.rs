@@ -56,7 +56,7 @@ impl Picture {
         Self { orientation: self.orientation, ..Self::from_pixels(pixels) }
     }
 
-    pub(super) fn from_pixels(pixels: RgbImage) -> Self {
+    pub fn from_pixels(pixels: RgbImage) -> Self {
         Self { file: None, extension: "png", stored: Rc::new(pixels), orientation: Orientation::NoTransforms }
     }
 

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from .session import Session
 
 _WORKER = "--replay-worker"  # how `probe --explain` starts us; it is no part of the interface
-_HAND_OVER = "--hand-over-weights"  # nor is this, for `probe --weights`
+_SCORER = "--scorer"  # nor is this, for `layerbisect check`
+_HAND_OVER = "--hand-over-weights"  # nor this, for `probe --weights`
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if arguments is not None:  # the caller's process is not ours to fork
         return _command(arguments)
-    if sys.argv[1:] == [_WORKER]:
+    if sys.argv[1:] in ([_WORKER], [_SCORER]):
         return watched(_serve_probe, is_quiet=True)  # `probe` tells the user
     return watched(lambda: _command(sys.argv[1:]), is_quiet=False)
 
@@ -88,7 +89,10 @@ def _serve_probe() -> int:
 
     channel = Channel(socket, file)
     with _collector_paused():
-        from .replay.worker import serve
+        if sys.argv[1] == _SCORER:
+            from .scorer import serve
+        else:
+            from .replay.worker import serve
     serve(channel)
     return 2
 

@@ -25,8 +25,11 @@ class Chat:
 
 
 def read_chat(path: Path) -> tuple[Chat, list[Picture]]:
-    """The conversation, and its pictures in the order of their parts."""
-    request = read_json(path)
+    return parse_chat(read_json(path), path)
+
+
+def parse_chat(request: Any, path: Path) -> tuple[Chat, list[Picture]]:
+    """The conversation, and its pictures in the order of their parts. `path` is where it comes from."""
     if re.search("[\ud800-\udfff]", json.dumps(request, ensure_ascii=False)):
         raise InputError(f"{path}: holds half of a surrogate pair, as a cut emoji leaves; remove it")
     request = request if isinstance(request, dict) else {"messages": request}

@@ -6,7 +6,7 @@ use super::Context;
 use crate::align::Aligned;
 use crate::floors::Floors;
 use crate::words::{self, tap_list};
-use crate::{FloorSource, Pair, PrecisionSource, Report, Status, Verdict};
+use crate::{Advice, FloorSource, Pair, PrecisionSource, Report, Status, Verdict};
 
 pub(super) fn notices(report: &Report, context: &Context) -> Vec<String> {
     let pair = context.floors.pair;
@@ -82,7 +82,7 @@ fn health_notice(floors: Floors) -> Option<String> {
 
 fn precision_notice(report: &Report, context: &Context) -> Option<String> {
     (report.precision_source == PrecisionSource::Assumed && context.floors.healthy.is_none())
-        .then(|| "The port's precision is not stated, so bf16 rounding is allowed; --precision sets it.".to_owned())
+        .then(|| Advice::BF16_IS_ASSUMED.to_owned())
 }
 
 fn floor_notice(report: &Report, context: &Context) -> Option<String> {

@@ -18,6 +18,9 @@ pub(super) fn opening(report: &Report) -> Markup {
         header class={ "verdict " (report.verdict.status()) } data-exit=(report.exit_code()) {
             (subject(report))
             h1 { strong { (word) } (rest) }
+            @if let Some(server) = &report.details.server {
+                dl { @for (label, text) in server.lines() { (advice(label, &text)) } }
+            }
             @for (one, details) in report.causes() { (cause(one, &details)) }
             (ruling(report))
             dl {
@@ -48,7 +51,10 @@ fn subject(report: &Report) -> Markup {
     let [reference, ours] = report.subject.paths.each_ref().map(|path| printable(&path.display().to_string()));
     html! {
         p.subject {
-            b { (ours) } " against " b { (reference) }
+            @match &report.details.server {
+                Some(server) => { b { (printable(&server.url)) } },
+                None => { b { (ours) } " against " b { (reference) } },
+            }
             @if let Some(model) = &report.subject.model { " · " (printable(model)) }
             " · judged at " (report.precision)
         }

@@ -113,6 +113,10 @@ impl Backend for Native<'_> {
         Some(to_array(&patches))
     }
 
+    fn replay_first_rows(&self, step: usize, mistakes: &Candidates, rows: usize) -> Option<Matrix> {
+        Some(to_array(&self.replayer.run_text(&self.spans[step], &self.faults(mistakes), None, Some(rows))?))
+    }
+
     fn inputs(&self, step: usize) -> StepInputs {
         let (span, Step { layers, context, .. }) = (&self.spans[step], &self.steps[step]);
         let (Inputs { model, port, .. }, framing) = (self.replayer.inputs, self.replayer.framing(&self.given));

@@ -27,8 +27,10 @@ impl<'a> Inputs<'a> {
     pub fn new(model: &'a Model, port: Port<'a>) -> Result<Self> {
         let read_own = || read_positions(port.pair.dump(port.side), port.ids.len(), port.decode_ids.len());
         let own_positions = port.has_own_positions.then(|| do_without("the port's positions", read_own())).flatten();
+        // A server's answer may follow the request's own ids.
         let gives_the_ids = |request: &Request| {
-            Prompt::prepare(model, request, &Faults::default()).is_ok_and(|prompt| prompt.ids == port.reference_ids)
+            Prompt::prepare(model, request, &Faults::default())
+                .is_ok_and(|prompt| port.reference_ids.starts_with(&prompt.ids))
         };
         let request = do_without("the reference's request", Request::from_dump(port.pair.dump(Side::Reference)));
         let inputs = Self { model, request: request.filter(gives_the_ids), own_positions, port };

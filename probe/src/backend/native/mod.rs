@@ -11,11 +11,11 @@ mod span;
 use anyhow::Result;
 use layerbisect_compare::{Pair, Report, Side, Status};
 use layerbisect_dump::{Precision, Site};
-use layerbisect_explain::{Backend, ExactCauses, Port, Repro, diagnose, is_rounding};
+use layerbisect_explain::{Backend, ExactCauses, Port, is_rounding};
 
+use super::Job;
 use crate::faults::{Edit, Faults};
 use crate::models::Model;
-use crate::progress;
 use backend::Native;
 use exact::Recognised;
 use hypotheses::exact_cause;
@@ -24,7 +24,8 @@ use replay::Replayer;
 
 /// Adds the explanation to compare's report, and overrules its verdict where the replays know better.
 /// Returns whether a bug outside the catalogue may hide under the noise.
-pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&Repro>) -> Result<bool> {
+pub fn explain(model: &Model, job: Job, report: &mut Report) -> Result<bool> {
+    let Job { pair, repro, .. } = job;
     let inputs = Inputs::new(model, Port::new(pair, Side::Ours, report)?)?;
     let (port, replayer) = (&inputs.port, Replayer::new(&inputs));
     let mut readings = if port.ids == port.reference_ids { vec![Vec::new()] } else { exact::tokens::readings(&inputs) };
@@ -38,7 +39,7 @@ pub fn explain(model: &Model, pair: &Pair, report: &mut Report, repro: Option<&R
     let given = if has_right_pixels { Faults::default() } else { picture_faults(&recognised) };
 
     let backend = Native::new(&replayer, given);
-    let diagnosis = diagnose(&backend, report, &progress::bar("replay", 0));
+    let diagnosis = job.diagnose(&backend, report)?;
     recognised.extend(explain_positions(&replayer, &backend.faults(&diagnosis.mistakes())));
 
     let mut exact = ExactCauses::default();

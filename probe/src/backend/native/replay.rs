@@ -18,7 +18,7 @@ use crate::layers::Taps;
 use crate::models::Model;
 use crate::rounding::Rounding;
 use crate::run::{Ending, Hooks, Prompt, Sequence, TextRun};
-use crate::tensors::take_rows;
+use crate::tensors::{table, take_rows};
 
 pub struct Replayer<'a> {
     pub inputs: &'a Inputs<'a>,
@@ -56,7 +56,7 @@ impl<'a> Replayer<'a> {
 
     /// The step's output with these faults. `None` if the dumps lack something that it needs.
     pub fn run(&self, step: &Span, faults: &Faults, draw: Option<Draw>) -> Option<Tensor> {
-        if step.is_text() { self.run_text(step, faults, draw) } else { self.run_tower(step, faults, draw) }
+        if step.is_text() { self.run_text(step, faults, draw, None) } else { self.run_tower(step, faults, draw) }
     }
 
     /// The port's `pixels`, in the shape that these faults give them.
@@ -154,12 +154,19 @@ impl<'a> Replayer<'a> {
         Some((pooled, deepstack.collect::<Option<_>>()?))
     }
 
-    fn run_text(&self, step: &Span, faults: &Faults, draw: Option<Draw>) -> Option<Tensor> {
+    /// With `end`, only the prompt's rows before it are run.
+    pub fn run_text(&self, step: &Span, faults: &Faults, draw: Option<Draw>, end: Option<usize>) -> Option<Tensor> {
         let (port, framing) = (&self.inputs.port, self.framing(faults));
         let (mut model, prompt_rows) = (faults.model(self.inputs.model), port.ids.len());
         let positions = framing.positions.as_ref()?;
         model.text.fit_length(&positions[..prompt_rows]);
         let (pooled, deepstack) = self.image_inputs(step, faults, draw)?;
+        // The logits of a few tokens need only a few rows of the head.
+        let mut sink = Sink::new(&self.inputs.port, step);
+        if let Some(tokens) = sink.narrow_vocabulary(model.text.vocab) {
+            model.text.head.linear =
+                model.text.head.linear.derive(move |all| all.index_select(0, &table(&tokens, &all)));
+        }
 
         let (sequence, rounding) =
             (Sequence::new(&model, faults, &framing.prompt, positions), rounding(self.inputs.model, draw));
@@ -168,15 +175,16 @@ impl<'a> Replayer<'a> {
             Some(_) => self.input(step, faults).filter(|x| x.size() == [ids.len() as i64, model.text.width])?,
             None => sequence.embed(&ids, pooled.as_ref(), rounding),
         };
-        let mut sink = Sink::new(&self.inputs.port, step);
         let mut run = TextRun::new(&model.text, faults, rounding, step.text_layers(&model), ending(step.to.site));
         let ran = match (step.from, step.to.site) {
-            (_, Site::Embed) => sink.tap(Site::Embed, hidden).map(drop),
-            (Some(Site::FinalNorm), _) => run.make_logits(&hidden, &mut sink),
+            (_, Site::Embed) => sink.tap(Site::Embed, take_rows(&hidden, &(0..end.unwrap_or(ids.len())))).map(drop),
+            (Some(Site::FinalNorm), _) => {
+                run.make_logits(&take_rows(&hidden, &(0..end.unwrap_or(ids.len()))), &mut sink)
+            }
             _ => {
                 let prompt = sequence.prefill(take_rows(&hidden, &(0..prompt_rows)), 0, &deepstack);
                 let steps = sequence.prefill(take_rows(&hidden, &(prompt_rows..ids.len())), prompt_rows, &[]);
-                run.prefill(&prompt, 0, &mut sink)
+                run.feed(&prompt, 0..end.unwrap_or(prompt_rows), 0, &mut sink)
                     .and_then(|()| if step.to.decode { run.extend(&steps, &mut sink) } else { Ok(()) })
             }
         };

@@ -1,6 +1,6 @@
 //! Where a replay's taps go.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use layerbisect_compare::Rows;
@@ -30,6 +30,15 @@ impl<'a> Sink<'a> {
             ndarray::concatenate![Axis(0), prompt, tokens]
         });
         Self { port, to: step.to.site, rows_seen: HashMap::new(), tokens, caught: Vec::new() }
+    }
+
+    /// In a step to the port's best tokens, gives those. The sink then expects only their logits, in that order.
+    pub fn narrow_vocabulary(&mut self, vocab: i64) -> Option<Vec<i64>> {
+        let tokens = self.tokens.as_mut().filter(|tokens| tokens.ncols() > 1)?;
+        tokens.mapv_inplace(|token| token.clamp(0, vocab - 1));
+        let kept = Vec::from_iter(BTreeSet::from_iter(tokens.iter().copied()));
+        tokens.mapv_inplace(|token| kept.partition_point(|&other| other < token) as i64);
+        Some(kept)
     }
 
     fn ports_own(&self, site: Site, first: usize, like: &Tensor) -> Option<Tensor> {

@@ -2,7 +2,6 @@
 
 mod hypotheses;
 mod opening;
-mod process;
 mod protocol;
 mod second_look;
 
@@ -11,43 +10,36 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
-use layerbisect_compare::{Pair, Report, Side};
+use layerbisect_compare::{Report, Side};
 use layerbisect_dump::{Part, Tap};
 use layerbisect_explain::{
-    Backend, Candidates, Draw, ExactCauses, Gains, Hypothesis, Matrix, NearTie, Observed, Pattern, Port, Repro, Scoped,
-    Step, StepInputs, diagnose,
+    Backend, Candidates, Draw, ExactCauses, Gains, Hypothesis, Matrix, NearTie, Observed, Pattern, Port, Scoped, Step,
+    StepInputs,
 };
 use ndarray::{Axis, concatenate};
 
-use crate::progress;
-use process::Process;
+use super::Job;
+use crate::python::Process;
 pub use protocol::Loading;
 use protocol::{Answer, Offer, Request, StepOutline};
 pub use second_look::second_look;
 
 /// Adds the explanation to compare's report. If the worker fails, the report stays as it was.
-pub fn explain(loading: &Loading, pair: &Pair, report: &mut Report, repro: Option<&Repro>) -> Result<()> {
-    explain_steps(loading, pair, report, repro, &|_| true)
+pub fn explain(loading: &Loading, job: Job, report: &mut Report) -> Result<()> {
+    explain_steps(loading, job, report, &|_| true)
 }
 
 /// Examines only the steps that end at a tap that `is_wanted`.
-fn explain_steps(
-    loading: &Loading,
-    pair: &Pair,
-    report: &mut Report,
-    repro: Option<&Repro>,
-    is_wanted: &dyn Fn(Tap) -> bool,
-) -> Result<()> {
-    let (port, progress) = (Port::new(pair, Side::Ours, report)?, progress::bar("replay", 0));
-    progress.set_message("loading the model in transformers");
-    progress.enable_steady_tick(std::time::Duration::from_millis(250));
+fn explain_steps(loading: &Loading, job: Job, report: &mut Report, is_wanted: &dyn Fn(Tap) -> bool) -> Result<()> {
+    let port = Port::new(job.pair, Side::Ours, report)?;
+    job.progress.begin("loading the model in transformers", 1);
     let worker = Worker::start(&port, loading, is_wanted)?;
-    let diagnosis = diagnose(&worker, report, &progress);
     let mut explained = report.clone();
+    let diagnosis = job.diagnose(&worker, &mut explained)?;
     if worker.error.borrow().is_none() {
         let mut exact = ExactCauses::default();
         exact.describe_the_rest(&port, report, &|ids| worker.text(ids));
-        diagnosis.write_into(&mut explained, &port, &exact, repro)?;
+        diagnosis.write_into(&mut explained, &port, &exact, job.repro)?;
     }
     if let Some(error) = worker.error.take() {
         return Err(error);
@@ -73,7 +65,7 @@ struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     fn start(port: &'a Port<'a>, loading: &Loading, is_wanted: &dyn Fn(Tap) -> bool) -> Result<Self> {
-        let mut process = Process::start()?;
+        let mut process = Process::start("--replay-worker", "this model is replayed by transformers")?;
         process.send(&opening::opening(port, loading, is_wanted))?;
         let Answer::Opened { steps: outlines, users } = answer(&mut process, port)? else {
             bail!("the worker gave no steps")
@@ -200,6 +192,10 @@ impl Backend for Worker<'_> {
         }
     }
 
+    fn derives_hypotheses(&self) -> bool {
+        true
+    }
+
     fn users_hypotheses(&self) -> Vec<Rc<Hypothesis>> {
         self.users.clone()
     }
@@ -212,6 +208,13 @@ impl Backend for Worker<'_> {
         // The check also settles how the worker replays the step.
         self.reproduces_reference(step).then_some(())?;
         self.ask_for_matrix(&Request::Replay { step, mistakes: texts(mistakes), draw: noise.map(drawn) }, mistakes)
+    }
+
+    fn replay_first_rows(&self, step: usize, mistakes: &Candidates, rows: usize) -> Option<Matrix> {
+        // It is no failure if the model can't be cut short.
+        let request = Request::FirstRows { step, mistakes: texts(mistakes), rows };
+        let Answer::Matrix(shape) = self.exchange(&request)? else { return None };
+        self.unless_stopped(|| self.process.borrow().read_matrix(shape)).filter(|matrix| matrix.nrows() == rows)
     }
 
     fn near_ties(&self, step: usize, mistakes: &Candidates, noise: Draw) -> Option<Vec<NearTie>> {

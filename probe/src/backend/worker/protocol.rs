@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inputs::Position;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// Which model to load, and how.
 #[derive(Serialize)]
@@ -64,6 +64,8 @@ pub enum Request {
     Hypotheses { step: usize },
     /// Answered by a matrix. `mistakes` are as `reference --fault` takes them.
     Replay { step: usize, mistakes: Vec<String>, draw: Option<Draw> },
+    /// Answered by a matrix of that many rows.
+    FirstRows { step: usize, mistakes: Vec<String>, rows: usize },
     /// Answered by a matrix with the margin and the flip's error of each row.
     NearTies { step: usize, mistakes: Vec<String>, draw: Draw, reach: f32 },
     /// Answered by [`Answer::Gains`], with the step's output under them as the matrix.

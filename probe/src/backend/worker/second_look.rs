@@ -1,16 +1,26 @@
 //! For our own families: the worker takes up the steps that the catalogue leaves unexplained.
 
-use layerbisect_compare::{Pair, Report, Verdict};
+use layerbisect_compare::{Report, Verdict};
+use layerbisect_explain::out_of_time;
 
-use super::{Loading, explain_steps};
+use super::{Job, Loading, explain_steps};
 
 /// Adds the worker's causes to `report`, which holds the catalogue's. It stays as it is if the worker finds nothing.
-pub fn second_look(loading: &Loading, pair: &Pair, report: &mut Report) {
+pub fn second_look(loading: &Loading, job: Job, report: &mut Report) {
+    if !job.progress.must_stop() {
+        add_causes(loading, Job { repro: None, options_to_adapt: None, ..job }, report);
+    }
+    if job.progress.was_cut_short() {
+        out_of_time(report);
+    }
+}
+
+fn add_causes(loading: &Loading, job: Job, report: &mut Report) {
     let explained: Vec<_> = report.details.causes.iter().flat_map(|cause| cause.taps.clone()).collect();
     let unexplained = report.explanation.as_ref().and_then(|explanation| Some(explanation.step.as_ref()?.tap));
     let mut derived = report.clone();
     if let Err(error) =
-        explain_steps(loading, pair, &mut derived, None, &|tap| Some(tap) == unexplained || !explained.contains(&tap))
+        explain_steps(loading, job, &mut derived, &|tap| Some(tap) == unexplained || !explained.contains(&tap))
     {
         return report.notices.push(format!("Only the catalogue was searched: {error:#}."));
     }

@@ -81,7 +81,8 @@ def _requested(session: Session, opening: Message) -> Prompt | None:
     except InputError as error:
         notice(f"the replays do without the reference's request: {error}")
         return None
-    return prompt if prompt.ids.tolist() == opening["reference_ids"] else None
+    asked, answered = opening["reference_ids"][: len(prompt.ids)], opening["reference_ids"][len(prompt.ids) :]
+    return prompt.followed_by(answered) if prompt.ids.tolist() == asked else None  # as a server answered
 
 
 def _request(described: Message, files: list[Path]) -> Request:

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count, cycle
 from typing import Any
 
@@ -56,6 +57,11 @@ class Stage:
 
     def __post_init__(self) -> None:
         self.stubbable = stubbable(self.model)
+        self.cut_short = cache(self._cut_short)
+
+    def _cut_short(self, rows: int) -> "Stage":
+        """The same stage for the prompt's first rows alone."""
+        return replace(self, course=Course(self.course.prompt.first(rows), []))
 
     def replay(
         self,

@@ -98,6 +98,9 @@ class Step:
         needs_choices = self._chooses and (draw is not None or mistakes == _HEALTHY)
         return self._with_choices(mistakes, draw)[1] if needs_choices else self.run(mistakes, draw, None)
 
+    def first_rows(self, mistakes: Mistakes, rows: int) -> Tensor:
+        return self.stage.cut_short(rows).replay(self.plan, self.port, self.chosen, mistakes)
+
     def observed(self) -> Tensor | None:
         """The port's output, if that is floats and has every row."""
         tap, own = self.plan.tap, self.stage.trace.recording

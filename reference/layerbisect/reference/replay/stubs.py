@@ -55,19 +55,25 @@ class Blank:
         if type(output) in (tuple, list):
             output = type(output)(_Argument(keys[id(part)]) if id(part) in keys else part for part in output)
         self._output = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), output)
+        self._input_shape = _first_float(args, kwargs).shape
 
     def filled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The same output with zeros, in the type and on the device of this call's input."""
-        like = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point())
+        like = _first_float(args, kwargs)
 
         def fill(leaf: Any) -> Any:
             if isinstance(leaf, _Argument):
                 return args[leaf.key] if isinstance(leaf.key, int) else kwargs[leaf.key]
-            return like.new_zeros(leaf.shape, dtype=like.dtype if leaf.is_floating_point() else leaf.dtype)
+            shape = like.shape if leaf.shape == self._input_shape else leaf.shape  # the prompt may be cut short
+            return like.new_zeros(shape, dtype=like.dtype if leaf.is_floating_point() else leaf.dtype)
 
         if isinstance(self._output, Tensor):
             return fill(self._output)
         return tree_map_only((Tensor, _Argument), fill, self._output)
+
+
+def _first_float(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and each.is_floating_point())
 
 
 def copied(output: Any) -> Any:

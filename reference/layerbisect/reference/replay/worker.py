@@ -28,7 +28,7 @@ from .steps import Step, Truth, tap_of_plan
 from .trace import trace
 from .weights import Weights
 
-PROTOCOL = 1
+PROTOCOL = 2
 # The interpreter, the weights outside the layers and a replay's own tensors need the rest of --weight-budget.
 _SHARE_FOR_LAYERS = 1 / 3
 
@@ -99,6 +99,8 @@ class Worker:
                 if request["ask"] == "gains":
                     found, rows = GainFitter(step, mistakes, request["rows"]).best(request["pattern"])
                     return {"gains": found | self._matrix(rows)}
+                if request["ask"] == "first_rows":
+                    return self._matrix(step.first_rows(mistakes, request["rows"]))
                 draw = request["draw"] and Draw(**request["draw"])
                 if request["ask"] == "near_ties":
                     return self._matrix(step.near_ties(mistakes, draw, request["reach"]))

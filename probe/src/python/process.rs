@@ -1,6 +1,6 @@
-//! The worker as a child process. Messages are JSON lines on a socket, and matrices pass through a file.
+//! `reference` as a long-lived child process. Messages are JSON lines on a socket, and matrices pass through a file.
 //!
-//! Neither has a name, and the worker ends when the socket closes. So however `probe` ends, nothing is left behind.
+//! Neither has a name, and the child ends when the socket closes. So however `probe` ends, nothing is left behind.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
@@ -11,10 +11,11 @@ use std::process::{Child, Command};
 
 use anyhow::{Context, Result, bail};
 use layerbisect_explain::Matrix;
+use layerbisect_server::KEY_VARIABLES;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::python::{self, INSTALL, PROGRAM};
+use super::{INSTALL, PROGRAM};
 
 pub struct Process {
     child: Child,
@@ -23,13 +24,15 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn start() -> Result<Self> {
+    /// `mode` is the flag that says what it serves, and `need` what it is wanted for.
+    pub fn start(mode: &str, need: &str) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let file = tempfile::tempfile().context("cannot make a temporary file; check TMPDIR")?;
-        let mut command = Command::new(python::program());
-        command.arg("--replay-worker").stdin(OwnedFd::from(theirs)).stdout(file.try_clone()?);
-        let child =
-            command.spawn().map_err(|error| python::not_started(&error, "this model is replayed by transformers"))?;
+        let mut command = Command::new(super::program());
+        command.arg(mode).stdin(OwnedFd::from(theirs)).stdout(file.try_clone()?);
+        // A checkpoint's own code may run there.
+        KEY_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+        let child = command.spawn().map_err(|error| super::not_started(&error, need))?;
         Ok(Self { child, socket: BufReader::new(ours), file })
     }
 

@@ -1,9 +1,13 @@
 //! Finds the `reference` program, which replays other models and reads an engine's weights.
 
+mod process;
+
 use std::io::{Error, ErrorKind};
 use std::path::PathBuf;
 
 use anyhow::anyhow;
+
+pub use process::Process;
 
 pub const PROGRAM: &str = "reference";
 pub const INSTALL: &str = "install layerbisect's Python package with pip, or in a checkout run `./dev build`";
