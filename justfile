@@ -16,11 +16,15 @@ default:
     @just --list --unsorted
 
 # Hunt two bugs on tiny models, offline
-demo: build
-    @docs/demo.sh
+demo:
+    @[ -x target/release/compare ] || { echo "dev: building compare first, since it needs no libtorch" >&2; cargo build --release --locked --package layerbisect-compare; }
+    @docs/demo.sh first
+    @just build
+    @docs/demo.sh rest
 
 # Build target/release/probe and target/release/compare
 build:
+    @[ -x target/release/probe ] || echo "dev: building probe, which takes about 8 minutes on two cores. The bar rests at torch-sys while its C++ is compiled." >&2
     cargo build --release --locked --workspace
 
 # Run the tests that need no download; arguments go to pytest
@@ -32,7 +36,7 @@ test *args: build
 test-real *args: build
     OMP_NUM_THREADS=1 pytest -m real {{parallel}} "$@"
 
-# Capture each real engine, healthy and with a bug; VLLM_PYTHON, SGLANG_PYTHON and NEWER_LLAMA_CPP_PREFIX add those three
+# Test each real engine and server, healthy and with a bug; VLLM_PYTHON, SGLANG_PYTHON and NEWER_LLAMA_CPP_PREFIX add those three
 test-engines *args: build
     pytest -m engine "$@"
 
@@ -60,9 +64,9 @@ fixtures *args:
 full-size *args: build
     python -m bench.full_size "$@"
 
-# Measure speed; or run one of accuracy, bugs, coverage, experts, healthy, compare_speed and probe_speed, with the further arguments
+# Measure speed; or run one of accuracy, bugs, coverage, experts, healthy, compare_speed, probe_speed and explain_speed, with the further arguments
 bench *args: build
-    for name in ${1:-compare_speed probe_speed}; do python -m "bench.$name" "${@:2}"; done
+    for name in ${1:-compare_speed probe_speed explain_speed}; do python -m "bench.$name" "${@:2}"; done
 
 # Regenerate docs/faults.md from the registry
 docs: build

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from layerbisect.reference.prose import prose
 
-from .full_size import RELEASE, published_size
+from .full_size import RELEASE, ROOT, published_size
+from .pages import write_between_marks
 from .timing import Used, measured
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -116,11 +117,15 @@ def main() -> None:
     if not set(names) <= set(WORKS):
         parser.error(f"WORK is one of {', '.join(WORKS)}")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    print("| work | baseline | ours | ratio | goal |\n|---|---|---|---|---|", flush=True)
+    table = ["| work | baseline | ours | ratio | goal |", "|---|---|---|---|---|"]
+    print(*table, sep="\n", flush=True)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             for line in WORKS[name](Path(folder)):
-                print(f"| {' | '.join(line)} |", flush=True)
+                table.append(f"| {' | '.join(line)} |")
+                print(table[-1], flush=True)
+    if names == list(WORKS):
+        write_between_marks(ROOT / "docs" / "performance.md", "explain_speed", table)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Two bug hunts on tiny models, offline. Run them with ./dev demo.
+# demo.sh [first|rest]: two bug hunts on tiny models, offline. The first part needs only compare. Run them with ./dev demo.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 export PATH="$root/target/release:$PATH"
-export HF_HUB_DISABLE_PROGRESS_BARS=1
+export HF_HUB_DISABLE_PROGRESS_BARS=1 LAYERBISECT_CACHE="$root/scratch/demo/cache"
 mkdir -p "$root/scratch/demo"
 cd "$root/scratch/demo"
 
@@ -22,31 +22,41 @@ opening() {
     [ "$code" = "$expected" ] || { echo "demo: expected exit code $expected, got $code" >&2; exit 1; }
 }
 
-say "transformers gives the ground truth. A healthy engine matches it, even in chunks."
-run reference --dump ref/
-run probe --dump ours/ --chunk 64
-opening 0 1p compare ref/ ours/
+first() {
+    say "A tiny Qwen3 mixture of experts, which layerbisect has no code for. Its port has a bug that is in no catalogue."
+    rm -rf moe
+    PYTHONPATH=$root run python -m fixtures.shrink qwen3_moe moe/
+    run reference moe/ --dump moe-ref/
+    run python ../../docs/demo_port.py moe/ moe-ref/ moe-port/
 
-say "This port forgot the q/k norm. Nothing crashes."
-run probe --fault qk-norm-missing --dtype bf16 --dump port/
+    say "compare finds the layer, and says that the error is more than rounding."
+    opening 1 '1,/^layers/p' compare moe-ref/ moe-port/
+}
 
-say "Is it the chunked prefill? No: in chunks the port gives the same."
-run probe --fault qk-norm-missing --dtype bf16 --chunk 64 --dump port-chunked/
-opening 0 1p compare port/ port-chunked/
+rest() {
+    say "check does the whole hunt: it makes the reference, compares, and names the bug from the model's own code."
+    opening 1 '1,/^Fix/p' layerbisect check moe/ moe-port/
 
-say "Inputs and positions are right, and argmax agreement is low and flat. compare names the layer."
-opening 1 p compare ref/ port/
+    say "Now step by step, on a vision-language model. A healthy engine matches transformers, even in chunks."
+    run reference --dump ref/
+    run probe --dump ours/ --chunk 64
+    opening 0 1p compare ref/ ours/
 
-say "explain names the cause, and proves it by making the same mistake."
-opening 1 '1,/^Fix/p' probe --explain ref/ port/
+    say "This port forgot the q/k norm. Nothing crashes."
+    run probe --fault qk-norm-missing --dtype bf16 --dump port/
 
-say "Now a model that layerbisect has no code for: a tiny Qwen3 mixture of experts, with a bug that is in no catalogue."
-rm -rf moe
-PYTHONPATH=$root run python -m fixtures.shrink qwen3_moe moe/
-run reference moe/ --dump moe-ref/
-run python ../../docs/demo_port.py moe/ moe-ref/ moe-port/
+    say "Is it the chunked prefill? No: in chunks the port gives the same."
+    run probe --fault qk-norm-missing --dtype bf16 --chunk 64 --dump port-chunked/
+    opening 0 1p compare port/ port-chunked/
 
-say "The hypotheses come from the model's own config, code and weights."
-opening 1 '1,/^Fix/p' probe --explain moe-ref/ moe-port/
+    say "Inputs and positions are right, and argmax agreement is low and flat. compare names the layer."
+    opening 1 p compare ref/ port/
 
-say "The dumps are in scratch/demo. README.md goes on with a real model."
+    say "explain names the cause, and proves it by making the same mistake."
+    opening 1 '1,/^Fix/p' probe --explain ref/ port/
+
+    say "The dumps are in scratch/demo. README.md goes on with a real model."
+}
+
+[ "${1:-}" = rest ] || first
+[ "${1:-}" = first ] || rest

@@ -1,4 +1,4 @@
-"""python -m bench.accuracy [make|score]: makes the cases unless they are there, then scores them."""
+"""python -m bench.accuracy [make|score|report]: makes any missing cases, scores them and writes the tables."""
 
 import argparse
 import os
@@ -8,15 +8,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..pages import write_between_marks
 from . import report
 from .cases import INDEX, KINDS, MODELS, PRECISIONS, VIEWS, Case, CaseSet
-from .score import TOOLS, score
+from .score import TOOLS, last_scored, score
 
 if TYPE_CHECKING:
     from .plan import Recipe
 
 ROOT = Path(__file__).resolve().parents[2]
 _MISSES = "misses.txt"
+_PAGE = ROOT / "docs" / "accuracy.md"
+_PUBLISHED_SEED = 6
+# The others leave a step unexplained or make the whole model one step, and take most of the time.
+_ORDINARY_KINDS, _ORDINARY_VIEWS = ("healthy", "fault", "pair"), ("default",)
 
 
 def main() -> int:
@@ -29,7 +34,19 @@ def main() -> int:
         return 0
     if not (folder / INDEX).exists():
         parser.error(f"{folder} holds no cases; run `make` first")
-    return _score(options, folder)
+    code = 0 if options.phase == "report" else _score(options, folder)
+    if options.seed == _PUBLISHED_SEED:
+        _publish(folder)
+    return code
+
+
+def _publish(folder: Path) -> None:
+    """Writes the ordinary run's tables into the docs, once each of its cases has been scored."""
+    cases = CaseSet.load(folder).cases
+    results = [last_scored(folder, it) for it in cases if it.kind in _ORDINARY_KINDS and it.view in _ORDINARY_VIEWS]
+    is_whole = {(it.model, it.precision) for it in cases} >= {(model, "bf16") for model in MODELS}
+    if is_whole and all(len(result.answers) == len(TOOLS) for result in results):
+        write_between_marks(_PAGE, "accuracy", [*report.table_lines(results), "", *report.model_lines(results)])
 
 
 def _make(options: argparse.Namespace, folder: Path) -> None:
@@ -40,7 +57,7 @@ def _make(options: argparse.Namespace, folder: Path) -> None:
     for model in MODELS:
         shutil.rmtree(folder / model, ignore_errors=True)
     probe = options.programs / "probe"
-    made = make(folder, options.seed, probe, options.model, options.precision, lambda it: _is_wanted(options, it))
+    made = make(folder, options.seed, probe, options.model, options.precision, lambda it: _has_name(options, it))
     print(*report.census_lines(made, made.cases), f"The cases are in {folder}.", sep="\n", file=sys.stderr)
 
 
@@ -52,7 +69,8 @@ def _score(options: argparse.Namespace, folder: Path) -> int:
         case
         for case in made.cases
         if case.model in options.model and case.precision in options.precision and case.view in options.view
-        if _is_wanted(options, case) and (case.ours in missed_before or not options.failed)
+        if case.kind in options.kind and _has_name(options, case)
+        if (case.ours in missed_before or not options.failed)
     ]
     if not cases:
         print("error: no case is left after the filters", file=sys.stderr)
@@ -64,22 +82,22 @@ def _score(options: argparse.Namespace, folder: Path) -> int:
     return 0 if report.goals_met(results) else 1
 
 
-def _is_wanted(options: argparse.Namespace, port: "Recipe | Case") -> bool:
-    return port.kind in options.kind and any(fnmatchcase(port.name, glob) for glob in options.fault)
+def _has_name(options: argparse.Namespace, port: "Recipe | Case") -> bool:
+    return any(fnmatchcase(port.name, glob) for glob in options.fault)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="./dev bench accuracy", description="Exits 1 when a goal is missed.")
     add = parser.add_argument
-    add("phase", nargs="?", choices=["make", "score"], help="only make the cases anew, or only score them")
-    add("--seed", type=int, default=1, help="of the weights, prompts, pictures and fault values")
+    add("phase", nargs="?", choices=["make", "score", "report"], help="do only this part")
+    add("--seed", type=int, default=_PUBLISHED_SEED, help="of the weights, prompts, pictures and fault values")
     add("--cases", type=Path, metavar="DIR", help="where the cases are kept (default: scratch/accuracy/seed-N)")
     add("--programs", type=Path, metavar="DIR", default=ROOT / "target" / "release", help="holds probe and compare")
     add("--model", nargs="+", choices=MODELS, default=MODELS)
     add("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
-    add("--kind", nargs="+", choices=KINDS, default=KINDS)
+    add("--kind", nargs="+", choices=KINDS, default=_ORDINARY_KINDS)
     add("--fault", nargs="+", metavar="GLOB", default=["*"], help="the ports' names, such as 'rope-*'")
-    add("--view", nargs="+", choices=VIEWS, default=VIEWS, help="score only the ports that dump these taps")
+    add("--view", nargs="+", choices=VIEWS, default=_ORDINARY_VIEWS, help="score only the ports that dump these taps")
     add("--tool", nargs="+", choices=TOOLS, default=TOOLS, help="score only this tool")
     add("--failed", action="store_true", help="score only the cases that missed when they were last scored")
     return parser

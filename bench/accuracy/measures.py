@@ -113,11 +113,12 @@ def _in_view(view: str, label: str) -> list[Measure]:
     ]
 
 
+NAMED = Measure("explain names the right cause", "explain", right_cause, goals=_goals(100, 96, 94, 85))
 SECTIONS = {
     "Goals": [
         Measure("compare gives the right first tap", "compare", right_tap, goals=_goals(100, 95, 90, 55)),
         Measure("explain gives the right first tap", "explain", right_tap, goals=_goals(100, 97, 95, 85)),
-        Measure("explain names the right cause", "explain", right_cause, goals=_goals(100, 96, 94, 85)),
+        NAMED,
         _never("false alarms of compare", "compare", no_alarm, ("healthy",)),
         _never("false alarms of explain", "explain", no_alarm, ("healthy",)),
         _never("wrong names", "explain", no_wrong_name, ("fault", "outside", "pair")),

@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from .cases import PRECISIONS, Case, CaseSet, Injected
-from .measures import MEASURES, SECTIONS, Measure
+from .cases import MODELS, PRECISIONS, Case, CaseSet, Injected
+from .measures import MEASURES, NAMED, SECTIONS, Measure
 from .score import Scored
 
 
@@ -44,11 +45,23 @@ def census_lines(made: CaseSet, cases: Sequence[Case]) -> Iterator[str]:
 def table_lines(results: Sequence[Scored]) -> Iterator[str]:
     for title, measures in SECTIONS.items():
         rows = [[measure.label, *(_cell(measure, results, low) for low in PRECISIONS)] for measure in measures]
-        rows = [[title, *PRECISIONS], ["---"] * (1 + len(PRECISIONS)), *(row for row in rows if any(row[1:]))]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         yield ""
-        for row in rows:
-            yield "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+        yield from _table(title, [row for row in rows if any(row[1:])])
+
+
+def model_lines(results: Sequence[Scored]) -> Iterator[str]:
+    def row(model: str) -> list[str]:
+        own = [result for result in results if result.case.model == model]
+        return [f"`{model}`", *(_cell(replace(NAMED, goals={}), own, low) for low in PRECISIONS)]
+
+    yield from _table("The right cause, by model", list(map(row, MODELS)))
+
+
+def _table(title: str, rows: list[list[str]]) -> Iterator[str]:
+    rows = [[title, *PRECISIONS], ["---"] * (1 + len(PRECISIONS)), *rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
 
 
 def _cell(measure: Measure, results: Sequence[Scored], precision: str) -> str:

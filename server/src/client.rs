@@ -84,19 +84,19 @@ impl Client {
 
     /// So that a wrong URL or key costs no loading of a model.
     pub fn check_connection(&self) -> Result<()> {
-        self.ask_if_able("/v1/models", None).map(drop)
+        self.models().map(drop)
     }
 
     pub(crate) fn sent(&self) -> usize {
         self.sent.load(Ordering::Relaxed)
     }
 
-    /// For what only some servers have. `None` if this one hasn't.
-    pub(crate) fn ask_if_able(&self, path: &str, body: Option<&Value>) -> Result<Option<Value>> {
-        let is_unable = |refusal: &Refusal| !matches!(refusal.status, 401 | 429);
-        match self.text(path, body) {
-            Err(error) if error.downcast_ref().is_some_and(is_unable) => Ok(None),
-            text => Ok(serde_json::from_str(&text?).ok()),
+    /// The answer to `/v1/models`, or null if the server has none.
+    pub(crate) fn models(&self) -> Result<Value> {
+        let has_none = |refusal: &Refusal| !matches!(refusal.status, 401 | 429);
+        match self.text("/v1/models", None) {
+            Err(error) if error.downcast_ref().is_some_and(has_none) => Ok(Value::Null),
+            text => Ok(serde_json::from_str(&text?).unwrap_or_default()),
         }
     }
 

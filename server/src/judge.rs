@@ -144,7 +144,7 @@ impl<'a> Judge<'a> {
     /// Dumps of the prompt's ids alone, the reference's and these.
     pub fn dump_ids(&self, prompt: &Prompt, ids: &[i64]) -> Result<[PathBuf; 2]> {
         let [reference, ours] = self.new_folders();
-        self.reference.dump(&Run { prompt, then: &[], as_steps: false, floors: &[] }, &reference)?;
+        self.reference.dump(&Run { prompt, counted: None, then: &[], as_steps: false, floors: &[] }, &reference)?;
         let mut writer = DumpWriter::create(&ours)?;
         writer.append_ids(Site::Ids, &narrow(ids))?;
         writer.finish(Manifest::default())?;
@@ -165,7 +165,10 @@ impl<'a> Judge<'a> {
         );
         let [reference, ours] = self.new_folders();
         let floors = Vec::from_iter(precision.filter(|&precision| precision != Precision::F32));
-        self.reference.dump(&Run { prompt, then: answer.fed(), as_steps, floors: &floors }, &reference)?;
+        self.reference.dump(
+            &Run { prompt, counted: answer.prompt_tokens, then: answer.fed(), as_steps, floors: &floors },
+            &reference,
+        )?;
         let ids = Dump::open(&reference)?.tensor(Site::Ids).context("the reference dumped no ids")?.to_i64();
         let length = ids.len() - if as_steps { 0 } else { answer.fed().len() };
         write(&ours, &ids, length, answer)?;

@@ -14,8 +14,8 @@ pub trait Reference {
     /// and a prompt can't be shorter than that.
     fn prose(&self, pieces: &[(u64, usize)], as_chat: bool) -> Result<Prompt>;
 
-    /// The ids of a chat. `None` if the model's template refuses it.
-    fn ids(&self, chat: &Value) -> Result<Option<Vec<i64>>>;
+    /// The ids of a chat. `None` if the model's template refuses it. `counted` is as in a [`Run`].
+    fn ids(&self, chat: &Value, counted: Option<usize>) -> Result<Option<Vec<i64>>>;
 
     /// Dumps the ids and each row's best tokens.
     fn dump(&self, run: &Run, folder: &Path) -> Result<()>;
@@ -47,6 +47,9 @@ pub enum Prompt {
 #[derive(Serialize)]
 pub struct Run<'a> {
     pub prompt: &'a Prompt,
+    /// How many tokens the server made of it. A template may take a message with a picture as a list of parts or as one
+    /// string, and this chooses between its two results.
+    pub counted: Option<usize>,
     pub then: &'a [i64],
     /// Whether those are decode steps in the dump. Otherwise they are more rows of the prompt, which costs less.
     pub as_steps: bool,

@@ -77,7 +77,8 @@ def test_another_picture_or_model_makes_another_reference_and_the_cache_stays_wi
     assert MAKING in check(model, port(model, *request, folder="other"), *request).stderr
     Path(model, "model.safetensors").touch()
     assert MAKING in check(model, "other", *request).stderr
-    assert len(kept := sorted(cache.iterdir(), key=os.path.getmtime)) == 3
+    kept = sorted(cache.iterdir(), key=os.path.getmtime)
+    assert len(kept) == 3
 
     (cache / "notes").mkdir()
     room = 1.1 * sum(file.stat().st_size for file in kept[-1].iterdir()) / 1e9
@@ -88,7 +89,9 @@ def test_another_picture_or_model_makes_another_reference_and_the_cache_stays_wi
 
 
 def test_a_terminal_sees_each_stage_move():
-    ours = port(MODELS / "minicpmv4_7", "--dtype", "bf16", "--fault", "rope-theta=90", "--taps", "ids,pooled,positions,argmax")
+    ours = port(
+        MODELS / "minicpmv4_7", "--dtype", "bf16", "--fault", "rope-theta=90", "--taps", "ids,pooled,positions,argmax"
+    )
     terminal, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "24"], stdin=theirs, check=True)
     command = [Path(sys.executable).with_name("layerbisect"), "check", MODELS / "minicpmv4_7", ours]

@@ -78,7 +78,9 @@ def test_the_key_is_sent_and_never_written(monkeypatch):
         done = check(LLAMA, "--server", f"{server.url}/v1/", *flags, expect=1)
     assert {header for _, header in server.received} == {f"Bearer {KEY}"}
     written = [file.read_bytes() for file in Path().rglob("*") if file.is_file()]
-    assert len(written) == 2 and all(KEY.encode() not in text for text in [*written, (done.stdout + done.stderr).encode()])
+    assert len(written) == 2 and all(
+        KEY.encode() not in text for text in [*written, (done.stdout + done.stderr).encode()]
+    )
     assert all(word in done.stdout and word in Path("page.html").read_text() for word in ("Trigger", "--replay"))
 
 

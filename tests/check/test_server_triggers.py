@@ -77,7 +77,8 @@ class AddsASystemTurn(Engine):
 
 
 @pytest.mark.parametrize(
-    ("style", "dtype", "chunk"), [("vllm", torch.float32, 100), ("llama", torch.bfloat16, 128), ("openai", torch.float32, 211)]
+    ("style", "dtype", "chunk"),
+    [("vllm", torch.float32, 100), ("llama", torch.bfloat16, 128), ("openai", torch.float32, 211)],
 )
 def test_the_length_is_found_exactly(style, dtype, chunk):
     engine = LosesFirstChunk(LLAMA, dtype)
@@ -127,6 +128,7 @@ def test_a_kept_picture_is_found_also_by_a_second_run():
 def test_a_wrong_template_is_named(style, cause):
     with Server(AddsASystemTurn(LLAMA), style) as server:
         report = hunt(server, seconds=60)
+        assert replay(report, expect=1)["tap"] == "ids"
     assert (report["tap"], report["cause"]["id"], report["server"]["trigger"]["kind"]) == ("ids", cause, "template")
 
 

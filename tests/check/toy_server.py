@@ -38,7 +38,9 @@ class Engine:
         text = self.render(messages)
         if not pictures:
             return {"input_ids": self.tokenizer(text, add_special_tokens=False, return_tensors="pt")["input_ids"]}
-        inputs = self.processor(text=text, images=self.pictures(pictures), add_special_tokens=False, return_tensors="pt")
+        inputs = self.processor(
+            text=text, images=self.pictures(pictures), add_special_tokens=False, return_tensors="pt"
+        )
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
     def render(self, messages):
@@ -49,7 +51,9 @@ class Engine:
 
     def cached(self, ids):
         """How many tokens an earlier request has left in whole pages."""
-        shared = (next((i for i, (a, b) in enumerate(zip(ids, old, strict=False)) if a != b), len(old)) for old in self.seen)
+        shared = (
+            next((i for i, (a, b) in enumerate(zip(ids, old, strict=False)) if a != b), len(old)) for old in self.seen
+        )
         return min(max(shared, default=0), len(ids) - 1) // PAGE * PAGE
 
     def prefill(self, inputs):

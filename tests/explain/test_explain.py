@@ -130,7 +130,8 @@ def test_the_readme_shows_the_demos_own_output():
 
 
 @pytest.mark.real
-def test_the_readmes_hunt_on_a_real_model(smolvlm, tmp_path):
+def test_the_readmes_hunt_on_a_real_model(smolvlm, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERBISECT_CACHE", str(tmp_path / "cache"))
     run_guide("../README.md", tmp_path, start="## Next: a real model")
     assert "rope-theta" in (tmp_path / "report.html").read_text()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import MODELS, Dump, compare, probe, reference
+from support import MODELS, Dump, compare, download, probe, reference
 
 MODEL = MODELS / "llama"
 
@@ -142,3 +142,15 @@ def test_the_search_runs_on_log_probabilities_alone(ref, tmp_path, theta):
     report = explain(ref, tmp_path, "--precision", "bf16", expect=1 if theta else 0)
     found = [(cause["id"], cause["value"]) for cause in report["causes"]]
     assert found == ([("rope-theta", pytest.approx(theta, rel=0.1))] if theta else [])
+
+
+@pytest.mark.real
+def test_a_layer_that_cancels_a_huge_row_is_no_bug(tmp_path):
+    """GPT-2's last layer takes row 0 from a norm of 3,000 to 300, so that one rounding is 5% of what is left."""
+    model = download("openai-community/gpt2")
+    reference(model, "--raw", "--prompt", "Describe the picture. Then tell me", "--dump", tmp_path / "ref")
+    port = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16, attn_implementation="eager")
+    with torch.no_grad(), layerbisect.capture(port, tmp_path / "ours"):
+        port(torch.from_numpy(np.fromfile(tmp_path / "ref" / "ids.i32", "<i4"))[None])
+    report = probe("--explain", tmp_path / "ref", tmp_path / "ours", "--json").json
+    assert next(tap["max"] for tap in report["taps"] if tap["tap"] == "layer.11.out") > 0.04

@@ -36,6 +36,7 @@ def test_version_help_and_completions(program):
         ("compare --min", "--min-agreement"),
         ("probe --expl", "--explain"),
         ("reference --flo", "--floor"),
+        ("layerbisect check --long", "--longest"),
         ("layerbisect compare --min", "--min-agreement"),
         ("layerbisect probe --expl", "--explain"),
         ("layerbisect reference --flo", "--floor"),

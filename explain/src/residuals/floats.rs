@@ -27,22 +27,24 @@ pub struct FloatEvidence {
     pub present: Range<usize>,
     /// For each of those, one over the healthy replay's noise, or 0 where the port's row isn't finite.
     weights: Vec<f32>,
+    least: LeastNoise,
+}
+
+/// What is known of each row's noise without a draw.
+pub struct LeastNoise {
     /// The relative error that merely storing a row makes.
-    storage_error: f64,
+    pub storage_error: f64,
     /// Whether a row's noise is independent of its size, as that of the differences between a few logits is.
-    has_even_noise: bool,
+    pub is_even: bool,
+    /// The norm of each row that the step adds to, if it does. A layer that cancels a huge row has rounded something as
+    /// large, and in a few draws that one rounding may happen to be small.
+    pub summands: Vec<f32>,
 }
 
 impl FloatEvidence {
     /// `observed` must hold floats.
-    pub fn new(
-        observed: Rc<Observed>,
-        present: Range<usize>,
-        healthy: &Replay,
-        storage_error: f64,
-        has_even_noise: bool,
-    ) -> Self {
-        let mut evidence = Self { observed, present, weights: Vec::new(), storage_error, has_even_noise };
+    pub fn new(observed: Rc<Observed>, present: Range<usize>, healthy: &Replay, least: LeastNoise) -> Self {
+        let mut evidence = Self { observed, present, weights: Vec::new(), least };
         let weight = |(row, noise): (ArrayView1<f32>, f32)| if norm(row).is_finite() { noise.recip() } else { 0.0 };
         evidence.weights = evidence.ours().outer_iter().zip(evidence.row_noise(healthy)).map(weight).collect();
         // Any mistake that tips a near-tie would reproduce a flipped row, so such a row speaks for none.
@@ -76,13 +78,16 @@ impl FloatEvidence {
             sizes.push(if size.is_finite() { size.max(1e-12) } else { 1e-12 });
             drawn.push(if size.is_finite() && noise.is_finite() { noise } else { 0.0 });
         }
-        if self.has_even_noise {
+        if self.least.is_even {
             let typical_size = quantile(&sizes, 0.5) as f32;
             sizes.fill(typical_size);
         }
         let relative: Vec<f32> = drawn.iter().zip(&sizes).map(|(drawn, size)| drawn / size).collect();
-        let typical = quantile(&relative, 0.5).max(self.storage_error) as f32;
+        let typical = quantile(&relative, 0.5).max(self.least.storage_error) as f32;
         let mut noise: Vec<f32> = drawn.iter().zip(&sizes).map(|(drawn, size)| drawn.max(size * typical)).collect();
+        for (noise, size) in noise.iter_mut().zip(self.least.summands.iter().skip(self.present.start)) {
+            *noise = noise.max(if size.is_finite() { size * self.least.storage_error as f32 } else { 0.0 });
+        }
         if let Some(ties) = replay.near_ties.get(self.present.clone()) {
             flips::excuse(&mut noise, &self.errors(&replay.exact), ties);
         }

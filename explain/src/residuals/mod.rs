@@ -12,9 +12,10 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use layerbisect_dump::{Precision, Site};
+use layerbisect_dump::{Part, Precision, Site};
 use ndarray::ArrayView1;
 
+use floats::LeastNoise;
 pub use floats::{FloatEvidence, distance, norm};
 pub use projection::{Projection, RowMisfit};
 pub use replays::Replays;
@@ -204,8 +205,21 @@ impl<'a> Residuals<'a> {
             return None;
         }
         let healthy = self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?;
-        let has_even_noise = self.step(step).to.site == Site::Logits;
-        Some(FloatEvidence::new(observed.clone(), present, &healthy, self.storage_error(step), has_even_noise))
+        let least = LeastNoise {
+            storage_error: self.storage_error(step),
+            is_even: self.step(step).to.site == Site::Logits,
+            summands: self.residual_stream(step, &exact).unwrap_or_default(),
+        };
+        Some(FloatEvidence::new(observed.clone(), present, &healthy, least))
+    }
+
+    /// The norms of the rows that enter a step of text layers, one for each row of its `output`.
+    fn residual_stream(&self, step: usize, output: &Matrix) -> Option<Vec<f32>> {
+        let Step { to, context, .. } = self.step(step);
+        matches!(to.site, Site::Layer(_, Part::Out)).then_some(())?;
+        let input: Matrix = self.replays.backend.inputs(step).input?.into_dimensionality().ok()?;
+        let first = if to.decode { context.checked_sub(output.nrows())? } else { 0 };
+        Some(input.outer_iter().skip(first).map(norm).collect())
     }
 
     fn evidence(&self, step: usize) -> Option<&dyn Evidence> {

@@ -93,7 +93,7 @@ impl Backend for SomeRows<'_> {
         self.rows.iter().map(|&row| all.get(row).copied()).collect()
     }
 
-    fn inputs(&self, step: usize) -> StepInputs {
-        self.replays.backend.inputs(step)
+    fn inputs(&self, _: usize) -> StepInputs {
+        StepInputs::default()
     }
 }

@@ -9,7 +9,8 @@ const INTRODUCTION: &str = "\
 
 <!-- Generated from probe/src/faults/catalogue by `./dev docs`. -->
 
-Each fault is a mistake that real ports have shipped. `probe --explain` tries them on a port's dump, and
+Each fault is a mistake that a port can make in one of [`probe`'s own families](models.md). [Bugs](bugs.md) has others, each
+with a link to its report. `probe --explain` tries the faults on a port's dump, and
 `probe --fault ID[:FORM][=VALUE][@LAYERS]` injects one, as in `--fault rope-theta=10000@3,7-9`. The flag can be repeated.
 `probe MODEL --list-faults` lists those that a model can have.
 

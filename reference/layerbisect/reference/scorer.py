@@ -1,7 +1,8 @@
 """Makes references for `layerbisect check`, on one loaded model. `probe/src/commands/check/reference.rs` asks."""
 
 import io
-from contextlib import nullcontext, redirect_stderr
+from collections.abc import Iterator
+from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 
 from .._folder import DumpError
 from .._taps import TapSet
+from . import template
 from .checkpoint import find_checkpoint
 from .errors import OUT_OF_MEMORY, InputError
 from .given import Given
 from .messages import parse_chat
 from .options import Options, parse
+from .prompt import Prompt
 from .prose import prose
 from .record import decode
 from .replay.channel import Channel, Message
@@ -54,7 +57,8 @@ class Scorer:
         has_window = getattr(config, "use_sliding_window", True)
         return {
             "context": getattr(config, "max_position_embeddings", None) or None,
-            "window": (has_window and getattr(config, "sliding_window", None)) or getattr(config, "attention_chunk_size", None),
+            "window": (has_window and getattr(config, "sliding_window", None))
+            or getattr(config, "attention_chunk_size", None),
             "has_template": bool(self._family.processor.chat_template),
             "has_tower": self._session.checkpoint.has_tower,
             "tokens": self._token_texts() if self._is_quiet else [],
@@ -62,7 +66,13 @@ class Scorer:
         }
 
     def answer(self, request: Message) -> Any:
-        work = {"run": self._run, "tokenise": self._tokenise, "ids": self._ids, "prose": self._prose, "score": self._score}
+        work = {
+            "run": self._run,
+            "tokenise": self._tokenise,
+            "ids": self._ids,
+            "prose": self._prose,
+            "score": self._score,
+        }
         with redirect_stderr(io.StringIO()) if self._is_quiet else nullcontext():
             return work[request.pop("ask")](**request)  # type: ignore[operator]
 
@@ -80,9 +90,9 @@ class Scorer:
     def _tokenise(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
-    def _ids(self, chat: Message) -> list[int] | None:
+    def _ids(self, chat: Message, counted: int | None) -> list[int] | None:
         try:
-            return list(self._session.prepare(self._request({"chat": chat}, self._options)).ids.tolist())
+            return list(self._prepared({"chat": chat}, self._options, counted)[1].ids.tolist())
         except InputError:
             return None
 
@@ -99,7 +109,7 @@ class Scorer:
         (seed, length), *rest = pieces
         for _ in range(_FITTING_ROUNDS):
             made = chat(self._joined([(seed, max(length, 1)), *rest]))
-            length -= len(self._session.prepare(self._request({"chat": made}, self._options)).ids) - rows
+            length -= len(self._prepared({"chat": made}, self._options)[1].ids) - rows
         return {"chat": made}
 
     def _joined(self, pieces: list[tuple[int, int]]) -> list[int]:
@@ -108,13 +118,28 @@ class Scorer:
     def _score(self, run: Message, folder: str) -> None:
         steps = run["then"] if run["as_steps"] else []
         options = replace(self._options, dump=folder, taps=_SCORED_TAPS, floor=tuple(run["floors"]), decode=len(steps))
-        request = self._request(run["prompt"], options)
-        prompt = self._session.prepare(request)
+        request, prompt = self._prepared(run["prompt"], options, run["counted"])
         self._session.run(request, replace(prompt, decode_ids=steps) if steps else prompt.followed_by(run["then"]))
 
-    def _request(self, prompt: Message, options: Options) -> Request:
-        if ids := prompt.get("ids"):
+    def _prepared(self, asked: Message, options: Options, counted: int | None = None) -> tuple[Request, Prompt]:
+        """The first way to read the request, unless another gives the number of tokens that the server has counted."""
+        ways = ((request, self._session.prepare(request)) for request in self._readings(asked, options))
+        usual = next(ways)
+        if counted in (None, len(usual[1].ids)):
+            return usual
+        with suppress(InputError):  # many templates take no string
+            return next((way for way in ways if len(way[1].ids) == counted), usual)
+        return usual
+
+    def _readings(self, asked: Message, options: Options) -> Iterator[Request]:
+        if ids := asked.get("ids"):
             taps = {"ids": np.array(ids), "positions": np.arange(len(ids))}
-            return Request(options, given=Given(Path("the request"), taps))
-        chat, pictures = parse_chat(prompt["chat"], Path("the request"))
-        return Request(options, pictures=pictures, conversation=chat)
+            yield Request(options, given=Given(Path("the request"), taps))
+            return
+        chat, pictures = parse_chat(asked["chat"], Path("the request"))
+        yield Request(options, pictures=pictures, conversation=chat)
+        if pictures and (placeholder := getattr(self._family.processor, "image_token", None)):
+            for separator in "", "\n":  # llama-server's and vLLM's
+                messages = template.as_text(chat, separator, image=placeholder)
+                text = template.render(self._family.processor, chat, messages, self._session.checkpoint.name)
+                yield Request(replace(options, raw=True), text, pictures)

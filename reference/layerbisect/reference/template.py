@@ -25,12 +25,13 @@ def render(processor: Any, chat: Chat, messages: list[dict[str, Any]], model: st
     return text
 
 
-def as_text(chat: Chat, **placeholders: str) -> list[dict[str, Any]]:
-    """The messages for a template that takes strings: parts joined by newlines, with `placeholders` by type."""
-    return [
-        message | {"content": "\n".join(placeholders.get(part["type"]) or part["text"] for part in message["content"])}
-        for message in chat.messages
-    ]
+def as_text(chat: Chat, separator: str = "\n", **placeholders: str) -> list[dict[str, Any]]:
+    """The messages for a template that takes strings: their parts joined, with `placeholders` by type."""
+
+    def joined(parts: list[dict[str, Any]]) -> str:
+        return separator.join(placeholders.get(part["type"]) or part["text"] for part in parts)
+
+    return [message | {"content": joined(message["content"])} for message in chat.messages]
 
 
 @contextmanager

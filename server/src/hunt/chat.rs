@@ -1,6 +1,6 @@
 //! Bugs of chat requests: in the template, the tokenizer and the pictures.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use layerbisect_compare::{Trigger, TriggerKind};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -9,6 +9,9 @@ use super::{Found, Hunt, TOKENS, Tried, failed};
 use crate::answer::Answer;
 use crate::reference::Prompt;
 use crate::request::{Cache, Request, Trial};
+
+const AS_ONE_STRING: &str = "The server gives the chat template a message with a picture as one string, and transformers \
+                             as a list of parts. The template spaces the two otherwise, so the reference took the string too.";
 
 /// One turn, and a conversation with each role. Digits, spaces and accents are where tokenizers differ.
 fn usual_chats() -> [Value; 2] {
@@ -39,12 +42,21 @@ impl Hunt<'_> {
             _ => None,
         };
         let usual = usual_chats().into_iter().filter(|_| self.judge.reference.model().has_template);
+        if let Some(chat) = &own {
+            let advice = "`reference` with the same flags says why, and --raw skips the template";
+            self.judge
+                .reference
+                .ids(chat, None)?
+                .with_context(|| format!("the model can't take your request; {advice}"))?;
+        }
         for chat in own.into_iter().chain(usual) {
-            let Some(ids) = self.judge.reference.ids(&chat)? else { continue };
+            // Some templates have no system role.
+            if self.judge.reference.ids(&chat, None)?.is_none() {
+                continue;
+            }
             let request = self.request(&Prompt::Chat(chat), TOKENS, Self::no_cache());
             let answer = self.judge.ask(&request)?;
-            let own_ids = self.prompt_ids(&request, &answer)?;
-            if let Some(found) = self.other_tokens(&request, &answer, &ids, own_ids)? {
+            if let Some(found) = self.other_tokens(&request, &answer)? {
                 return Ok(Some(found));
             }
             self.chats.push((request, answer));
@@ -52,44 +64,36 @@ impl Hunt<'_> {
         Ok(None)
     }
 
-    /// `ids` are the reference's, and `own` the server's.
-    fn other_tokens(
-        &self,
-        request: &Request,
-        answer: &Answer,
-        ids: &[i64],
-        own: Option<Vec<i64>>,
-    ) -> Result<Option<Found>> {
-        let counted = own.as_ref().map(Vec::len).or(answer.prompt_tokens).unwrap_or(ids.len());
-        if counted == ids.len() && own.as_ref().is_none_or(|own| own == ids) {
+    /// The failure, if the request is a chat and the server has made other tokens of it than the reference does.
+    pub(super) fn other_tokens(&self, request: &Request, answer: &Answer) -> Result<Option<Found>> {
+        let prompt @ Prompt::Chat(chat) = &request.prompt()? else { return Ok(None) };
+        let Some(ids) = self.judge.reference.ids(chat, answer.prompt_tokens)? else { return Ok(None) };
+        let own = answer.prompt_ids.clone().or_else(|| self.ask_for_ids(request, answer.prompt_tokens?));
+        let (expected, counted) = (ids.len(), own.as_ref().map(Vec::len).or(answer.prompt_tokens));
+        let Some(counted) =
+            counted.filter(|&counted| counted != expected || own.as_ref().is_some_and(|own| *own != ids))
+        else {
             return Ok(None);
-        }
-        let when = format!(
-            "In a chat: the server makes other tokens of it, {counted} where the reference makes {}.",
-            ids.len()
-        );
+        };
+        let when =
+            format!("In a chat: the server makes other tokens of it, {counted} where the reference makes {expected}.");
         Ok(Some(Found {
             trigger: Some(Trigger::new(TriggerKind::Template, when)),
             trial: Trial::in_turn([request.clone()]),
-            dumps: self.judge.dump_ids(&request.prompt()?, own.as_deref().unwrap_or(ids))?,
-            token_counts: own.is_none().then_some([ids.len(), counted]),
+            dumps: self.judge.dump_ids(prompt, own.as_deref().unwrap_or(&ids))?,
+            token_counts: own.is_none().then_some([expected, counted]),
         }))
     }
 
-    /// What the server made of a chat with no picture. vLLM says so in its answer, and llama-server when it is asked.
-    fn prompt_ids(&self, request: &Request, answer: &Answer) -> Result<Option<Vec<i64>>> {
-        if answer.prompt_ids.is_some() {
-            return Ok(answer.prompt_ids.clone());
-        }
-        let client = self.judge.client;
-        let rendered = client.ask_if_able("/apply-template", Some(&request.0))?.unwrap_or_default();
-        let asked = match rendered["prompt"].as_str() {
+    /// llama-server renders a chat and tokenises a text at two paths of its own, and vLLM does both at the second.
+    /// They are believed only if they give as many tokens as the answer has `counted`.
+    fn ask_for_ids(&self, request: &Request, counted: usize) -> Option<Vec<i64>> {
+        let ask = |path: &str, body: &Value| self.judge.client.post(path, body).unwrap_or_default();
+        let asked = match ask("/apply-template", &request.0)["prompt"].as_str() {
             Some(text) => json!({"model": self.served_name, "content": text, "add_special": true}),
             None => request.0.clone(),
         };
-        let tokenised = client.ask_if_able("/tokenize", Some(&asked))?.unwrap_or_default();
-        let ids = Vec::<i64>::deserialize(&tokenised["tokens"]).ok();
-        Ok(ids.filter(|ids| Some(ids.len()) == answer.prompt_tokens))
+        Vec::deserialize(&ask("/tokenize", &asked)["tokens"]).ok().filter(|ids| ids.len() == counted)
     }
 
     pub(super) fn chats(&mut self) -> Result<Tried> {
@@ -115,15 +119,16 @@ impl Hunt<'_> {
         let Some(chats) = &self.plan.pictures else { return Ok(Tried::Skipped) };
         let (prompts, cache) = (chats.clone().map(Prompt::Chat), Cache::Shared(fastrand::u64(..)));
         let requests = prompts.each_ref().map(|prompt| self.request(prompt, TOKENS, cache));
-        let ids = self.judge.reference.ids(&chats[0])?;
         for (index, request) in requests.iter().enumerate() {
             (self.plan.on_stage)(["a picture", "the same text with another picture"][index], index, 2);
             let answer =
                 self.judge.ask(request).map_err(|error| error.context("with a picture, which --none leaves out"))?;
-            if let Some(ids) = &ids
-                && let Some(found) = self.other_tokens(request, &answer, ids, answer.prompt_ids.clone())?
-            {
+            if let Some(found) = self.other_tokens(request, &answer)? {
                 return Ok(Tried::Failed(found));
+            }
+            let ids = |counted| self.judge.reference.ids(&chats[index], counted);
+            if index == 0 && ids(answer.prompt_tokens)? != ids(None)? {
+                self.notices.push(AS_ONE_STRING.into());
             }
             let sample = self.judge.judge(&prompts[index], &answer)?;
             if !sample.is_wrong {

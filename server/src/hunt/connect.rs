@@ -7,7 +7,7 @@ use layerbisect_compare::TriggerKind;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Hunt, Plan, SHORT_PROMPT, Tried, failed};
+use super::{Hunt, Plan, SHORT_PROMPT, TOKENS_FOR_A_CAUSE, Tried, failed};
 use crate::answer::Answer;
 use crate::client::{Client, Refusal};
 use crate::judge::{Judge, Sample, no_logprobs};
@@ -16,8 +16,8 @@ use crate::reference::{Prompt, Reference};
 use crate::request::{Dialect, Request, Trial};
 
 /// These stay within 16 tokens, where mistakes in positions are faint and no chunk or page has ended yet.
-pub const SHORTEST_PROMPT: usize = 4;
-pub const FEWEST_TOKENS: usize = 12;
+const SHORTEST_PROMPT: usize = 4;
+const FEWEST_TOKENS: usize = 12;
 const SHORT_PROMPTS: usize = 3;
 
 /// The logarithm of a factor of 8, which no two healthy rows are apart by in two requests running.
@@ -25,7 +25,7 @@ const FAR_BETTER: f32 = 2.1;
 
 impl<'a> Hunt<'a> {
     pub(super) fn connect(client: &'a Client, reference: &'a dyn Reference, plan: &'a Plan, seed: u64) -> Result<Self> {
-        let listing = client.ask_if_able("/v1/models", None)?.unwrap_or_default();
+        let listing = client.models()?;
         let models = listing["data"].as_array().map_or(&[][..], Vec::as_slice);
         let served_name = served_name(client, plan, models)?;
         let listed = models.iter().find(|model| model["id"] == *served_name).unwrap_or(&Value::Null);
@@ -91,7 +91,7 @@ impl<'a> Hunt<'a> {
 
     /// If the first token's row is far better than the later ones, only the decode steps are wrong.
     fn wrong_from_the_start(&self, request: Request, answer: &Answer) -> Result<Tried> {
-        let (_, longer) = self.with_many_rows(SHORT_PROMPT)?;
+        let (_, longer) = self.with_many_rows(SHORT_PROMPT, TOKENS_FOR_A_CAUSE)?;
         let own = self.judge.judge_in_full(&request.prompt()?, answer, false)?;
         let spares_first_token = |sample: &Sample| {
             let later = Noise::of(sample.errors.get(sample.length..).unwrap_or_default());

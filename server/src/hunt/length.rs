@@ -3,7 +3,7 @@
 use anyhow::Result;
 use layerbisect_compare::{Trigger, TriggerKind};
 
-use super::{Found, Hunt, TOKENS, Tried, failed};
+use super::{Found, Hunt, SHORT_PROMPT, TOKENS, TOKENS_FOR_A_CAUSE, Tried, failed};
 use crate::client::Refusal;
 use crate::judge::Sample;
 use crate::noise::{level, mean};
@@ -82,16 +82,23 @@ impl Hunt<'_> {
         suspects.retain(|&length| length > right);
         suspects.sort_unstable();
         suspects.dedup();
+        let mut of_prefill = Vec::new();
         for tokens in suspects {
-            if let (true, wrong) = self.is_wrong_at(tokens, worst)? {
-                return self.bisect(right, wrong, request, sample);
+            match self.is_wrong_at(tokens, worst)? {
+                (true, wrong) => return self.bisect(right, wrong, request, sample),
+                (false, length) => of_prefill = length.levels,
             }
         }
 
         let (_, again) = self.judge_fresh(sample.length, sample.answer.rows.len())?;
-        if !again.is_wrong {
+        if !again.is_wrong && first_wrong.is_some() {
             let when = format!("For this prompt of {} tokens, and not for another of that length.", sample.length);
             return Ok(failed(TriggerKind::Request, when, Trial::in_turn([request]), sample));
+        }
+        let of_steps = Vec::from_iter(levels.iter().skip(sample.length).copied().filter(|level| !level.is_nan()));
+        let wrong_steps = if first_wrong.is_some() { vec![worst] } else { of_steps };
+        if !self.judge.noise.borrow().is_matched_by(&of_prefill, mean(&wrong_steps)) {
+            return self.grows(request, sample);
         }
         let from = first_wrong.filter(|&row| row >= sample.length).map(|row| {
             format!(", from token {} of the answer, which follows {} tokens", row + 2 - sample.length, row + 1)
@@ -107,11 +114,9 @@ impl Hunt<'_> {
         let mut next = wrong.tokens - 1;
         while next > right {
             let stage = format!("bisecting between {right} and {} tokens", wrong.tokens);
-            (self.plan.on_stage)(
-                &stage,
-                (wrong.tokens / (wrong.tokens - right)).ilog2() as usize,
-                wrong.tokens.ilog2() as usize + 1,
-            );
+            let halvings = |tokens: usize| tokens.ilog2() as usize;
+            let all = halvings(wrong.tokens);
+            (self.plan.on_stage)(&stage, all - halvings(wrong.tokens - right), all + 1);
             match self.is_wrong_at(next, mean(&wrong.levels))? {
                 (true, length) => wrong = length,
                 (false, _) => right = next,
@@ -120,24 +125,24 @@ impl Hunt<'_> {
         }
         // The answers that ended the bisection were chosen for their errors, so new ones must bear it out.
         let [mut below, mut above] = [right, wrong.tokens].map(Length::new);
-        let mut is_a_step = false;
-        while !is_a_step && above.levels.len() < MOST_REPEATS {
+        while above.levels.len() < MOST_REPEATS {
             self.add_prompt(&mut below)?;
             self.add_prompt(&mut above)?;
-            is_a_step = self.judge.noise.borrow().steps_up(&below.levels, &above.levels);
-        }
-        let trigger = match is_a_step {
-            true => Trigger::at_length(wrong.tokens),
-            false => {
-                let when =
-                    format!("The error grows with the length, and is past rounding by {} tokens.", sample.errors.len());
-                Trigger::new(TriggerKind::Growth, when)
+            if self.judge.noise.borrow().steps_up(&below.levels, &above.levels) {
+                let shortest = self.with_many_rows(wrong.tokens, TOKENS_FOR_A_CAUSE)?;
+                return Ok(either(Trigger::at_length(wrong.tokens), shortest, (request, sample)));
             }
-        };
-        // The saved request must fail by itself, and one row of the shortest may be too little for that.
-        let (shortest, longer) = self.with_many_rows(if is_a_step { wrong.tokens } else { sample.length })?;
-        let (request, sample) = if longer.is_wrong { (shortest, longer) } else { (request, sample) };
-        Ok(Tried::Failed(Found::new(Some(trigger), Trial::in_turn([request]), sample)))
+        }
+        self.grows(request, sample)
+    }
+
+    /// A long answer to a short prompt has the most rows to search, where a server gives none of the prompt.
+    fn grows(&self, request: Request, sample: Sample) -> Result<Tried> {
+        let rows = sample.errors.len();
+        let when = format!("The error grows with the length, and is past rounding by {rows} tokens.");
+        let tokens = rows.saturating_sub(SHORT_PROMPT).clamp(TOKENS_FOR_A_CAUSE, 2 * LONG_ANSWER);
+        let with_more_rows = self.with_many_rows(rows.saturating_sub(tokens).max(SHORT_PROMPT), tokens)?;
+        Ok(either(Trigger::new(TriggerKind::Growth, when), with_more_rows, (request, sample)))
     }
 
     /// Asks until the first token's row is plainly healthy or plainly not. `wrong` is the level of a wrong row.
@@ -163,6 +168,12 @@ impl Hunt<'_> {
         length.levels.push(level.unwrap_or(self.judge.noise.borrow().centre()));
         Ok(())
     }
+}
+
+/// The saved request must fail by itself, so the `better` one stands in for the `first` only if it does.
+fn either(trigger: Trigger, better: (Request, Sample), first: (Request, Sample)) -> Tried {
+    let (request, sample) = if better.1.is_wrong { better } else { first };
+    Tried::Failed(Found::new(Some(trigger), Trial::in_turn([request]), sample))
 }
 
 impl Length {

@@ -114,19 +114,20 @@ struct Hunt<'a> {
 pub fn hunt(client: &Client, reference: &dyn Reference, plan: &Plan) -> Result<Outcome> {
     let seed = plan.seed.unwrap_or_else(|| fastrand::u32(..).into());
     let mut hunt = Hunt::connect(client, reference, plan, seed)?;
-    let stages: &[Stage] = match plan.replay {
-        Some(_) => &[("short prompts", Hunt::short_prompts), ("the saved requests", Hunt::replay)],
-        None => &[
-            ("short prompts", Hunt::short_prompts),
+    let mut stages: Vec<Stage> = vec![("short prompts", Hunt::short_prompts)];
+    if plan.replay.is_some() {
+        stages.push(("the saved requests", Hunt::replay));
+    } else {
+        stages.extend::<[Stage; _]>([
             ("the chat template", Hunt::templates),
             ("longer prompts", Hunt::lengths),
             ("a long answer", Hunt::long_answer),
             ("the prefix cache", Hunt::cache_hits),
             ("several requests at once", Hunt::concurrency),
             ("chats", Hunt::chats),
-            ("pictures", Hunt::pictures),
-        ],
-    };
+        ]);
+        stages.extend(plan.pictures.is_some().then_some::<Stage>(("pictures", Hunt::pictures)));
+    }
     let mut served = Served::new(client.url().into(), seed);
     let mut found = None;
     for (number, (name, stage)) in stages.iter().enumerate() {
@@ -198,29 +199,30 @@ impl Hunt<'_> {
         Ok(None)
     }
 
-    /// A fresh request with enough rows to search for a cause in.
-    fn with_many_rows(&self, length: usize) -> Result<(Request, Sample)> {
-        let (request, answer) = self.ask_fresh(length, TOKENS_FOR_A_CAUSE)?;
+    /// A fresh request in which to search for a cause.
+    fn with_many_rows(&self, length: usize, tokens: usize) -> Result<(Request, Sample)> {
+        let (request, answer) = self.ask_fresh(length, tokens)?;
         let sample = self.judge.judge_in_full(&request.prompt()?, &answer, false)?;
         Ok((request, sample))
     }
 
     /// When nothing has failed, a bug may still hide under the noise of every request.
     fn ordinary(&self) -> Result<Found> {
-        let (request, sample) = match self.plan.replay {
-            // Only the saved requests are on trial.
-            Some(_) => {
-                self.ask_fresh(connect::SHORTEST_PROMPT, connect::FEWEST_TOKENS).and_then(|(request, answer)| {
-                    Ok((request.clone(), self.judge.judge_in_full(&request.prompt()?, &answer, false)?))
-                })?
-            }
-            None => self.with_many_rows(SHORT_PROMPT.min(self.right_length))?,
+        let (request, sample) = match self.plan.replay.as_ref().and_then(|trial| trial.requests.last()) {
+            Some(saved) => (saved.clone(), self.judge.judge_in_full(&saved.prompt()?, &self.judge.ask(saved)?, false)?),
+            None => self.with_many_rows(SHORT_PROMPT.min(self.right_length), TOKENS_FOR_A_CAUSE)?,
         };
         Ok(Found::new(None, Trial::in_turn([request]), sample))
     }
 
     fn replay(&mut self) -> Result<Tried> {
         let Some(trial) = &self.plan.replay else { return Ok(Tried::Skipped) };
+        if let [only] = &trial.requests[..]
+            && let Prompt::Chat(_) = only.prompt()?
+            && let Some(found) = self.other_tokens(only, &self.judge.ask(only)?)?
+        {
+            return Ok(Tried::Failed(found));
+        }
         Ok(match self.first_wrong(trial)? {
             Some((index, sample)) => {
                 let when = format!("Request {} of the saved ones is still answered wrongly.", index + 1);

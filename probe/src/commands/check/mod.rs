@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::CommandFactory;
-use layerbisect_compare::{Advice, PrecisionSource, Report};
+use layerbisect_compare::{Advice, PrecisionSource, Report, Verdict};
 use layerbisect_dump::Precision;
 
 use crate::checkpoint::Checkpoint;
@@ -56,7 +56,8 @@ fn say_rounding(report: &mut Report, looks_like: Option<Precision>) {
     report.precision_source = PrecisionSource::Assumed;
     report.notices.retain(|notice| notice != Advice::BF16_IS_ASSUMED);
     let allowed = report.precision;
-    let notice = match looks_like {
+    // A bug in every row looks like coarser rounding.
+    let notice = match looks_like.filter(|seen| report.verdict != Verdict::Diverged || !seen.is_quantised()) {
         Some(seen) if seen.is_quantised() => format!(
             "No precision was stated. The rounding looks like {seen}'s, so that much was allowed. If the weights are \
              not quantised, so much error is a bug: pass --precision bf16."
@@ -65,7 +66,9 @@ fn say_rounding(report: &mut Report, looks_like: Option<Precision>) {
         Some(seen) => format!(
             "No precision was stated. The rounding looks like {seen}'s, and {allowed}'s was allowed; --precision {seen} is stricter."
         ),
-        None => format!("No precision was stated, and the error hides the rounding, so {allowed}'s was allowed."),
+        None => format!(
+            "No precision was stated, and the error may hide how the port rounds. Rounding at {allowed} was allowed."
+        ),
     };
     report.notices.insert(0, notice);
 }

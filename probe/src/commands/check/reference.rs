@@ -69,8 +69,8 @@ impl Reference for Scorer {
         self.ask(&json!({"ask": "prose", "pieces": pieces, "as_chat": as_chat}))
     }
 
-    fn ids(&self, chat: &Value) -> Result<Option<Vec<i64>>> {
-        self.ask(&json!({"ask": "ids", "chat": chat}))
+    fn ids(&self, chat: &Value, counted: Option<usize>) -> Result<Option<Vec<i64>>> {
+        self.ask(&json!({"ask": "ids", "chat": chat, "counted": counted}))
     }
 
     fn dump(&self, run: &Run, folder: &Path) -> Result<()> {

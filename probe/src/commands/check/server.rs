@@ -98,7 +98,8 @@ fn add_outcome(cli: &CheckCli, outcome: Outcome, report: &mut Report) {
         add_token_counts(report, counts);
     }
     if served.trigger.is_none() && report.verdict == Verdict::Diverged {
-        let when = "For an ordinary request. The error is small enough to pass for rounding in each kind below.";
+        let when = "For an ordinary request, though the error is small enough to pass for rounding.";
+        served.passed.clear();
         served.trigger = Some(Trigger::new(TriggerKind::Always, when.into()));
     }
     let has_cause = report.explanation.as_ref().is_some_and(|explanation| explanation.cause.is_some());
