@@ -9,6 +9,8 @@ import torch
 from support import MODELS, PHOTO, check
 from toy_server import Engine, Server
 
+from fixtures.shrink import Architecture, shrink
+
 LLAMA, VISION = MODELS / "llama", MODELS / "idefics3"
 
 
@@ -155,3 +157,11 @@ def test_a_healthy_server_passes_every_kind_of_request(model, dtype, style, has_
     assert ("another picture" in passed) == engine.has_tower
     assert f"looks like {looks_like}'s" in report["notices"][0]
     assert report["server"]["requests"] < 50 and not list(Path().glob("*.json"))
+
+
+def test_rows_that_rounding_sends_to_other_experts_are_no_bug(tmp_path):
+    model = shrink(Architecture("mixtral"), tmp_path / "model")
+    with Server(Engine(model, torch.bfloat16)) as server:
+        # Exit code 3, since no time is left to look under the noise.
+        report = hunt(server, model=model, expect=3)
+    assert report["server"]["trigger"] is None and "4 requests at once" in report["server"]["passed"]

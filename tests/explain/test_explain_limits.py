@@ -9,6 +9,8 @@ import torch
 import transformers
 from support import MODELS, Dump, compare, download, probe, reference
 
+from bench.healthy import engines
+
 MODEL = MODELS / "llama"
 
 
@@ -154,3 +156,14 @@ def test_a_layer_that_cancels_a_huge_row_is_no_bug(tmp_path):
         port(torch.from_numpy(np.fromfile(tmp_path / "ref" / "ids.i32", "<i4"))[None])
     report = probe("--explain", tmp_path / "ref", tmp_path / "ours", "--json").json
     assert next(tap["max"] for tap in report["taps"] if tap["tap"] == "layer.11.out") > 0.04
+
+
+@pytest.mark.real
+def test_rounding_that_repeated_tokens_share_is_no_bug(tmp_path, smolvlm):
+    """SmolVLM's layer 2 is steep for a word that is said a hundred times, and all those rows round alike."""
+    reference(smolvlm, "--prompt", " the" * 120, "--dump", tmp_path / "ref")
+    port = engines.load(smolvlm, "bf16")
+    with torch.no_grad(), layerbisect.capture(port, tmp_path / "ours"):
+        port(torch.from_numpy(np.fromfile(tmp_path / "ref" / "ids.i32", "<i4"))[None])
+    report = probe("--explain", tmp_path / "ref", tmp_path / "ours", "--json").json
+    assert next(tap["max"] for tap in report["taps"] if tap["tap"] == "layer.2.out") > 0.03

@@ -8,8 +8,9 @@ from .registry import DEEPSTACKED, HYBRID, Draw, bug
 
 
 def draw_chunk(port: Port, draw: Draw) -> int:
-    port.chunk = draw.value(*range(8, 71))
-    return port.chunk
+    chunk: int = draw.value(*range(8, 71))
+    port.chunk = chunk
+    return chunk
 
 
 @bug("chunk-kv-dropped")

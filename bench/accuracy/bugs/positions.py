@@ -34,7 +34,7 @@ def swapped(_: Port, __: Draw) -> Change:
 
 @positions_bug("positions-shift-after-image", PICTURED)
 def shifted(port: Port, draw: Draw) -> Change:
-    offset = draw.value(*range(-8, 0), *range(1, 61))
+    offset: int = draw.value(*range(-8, 0), *range(1, 61))
 
     def change(planes: Tensor) -> Tensor:
         # All rows of a picture share one t, so a larger t is past that picture.

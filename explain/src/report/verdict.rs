@@ -15,8 +15,11 @@ impl Diagnosis<'_> {
     /// The first step that no cause explains. To overrule a pass, it must be beyond doubt.
     pub(super) fn first_unexplained(&self, report: &Report) -> Option<usize> {
         let step = self.found.unexplained(&self.residuals).next()?;
-        (report.verdict == Verdict::Diverged || self.residuals.excess(step, &self.mistakes()) > OVERRULING)
-            .then_some(step)
+        let (residuals, mistakes) = (&self.residuals, self.mistakes());
+        // Rows that repeat a token round alike, so a draw or two can show far less noise in all of them than the port has.
+        let stays_wrong = || residuals.residual_by_many_draws(step, &mistakes).is_none_or(|left| left.excess() > 1.0);
+        let is_beyond_doubt = || residuals.excess(step, &mistakes) > OVERRULING && stays_wrong();
+        (report.verdict == Verdict::Diverged || is_beyond_doubt()).then_some(step)
     }
 
     /// Moves the verdict to the first wrong step, unless something before it is wrong that has no step.

@@ -155,6 +155,12 @@ impl<'a> Residuals<'a> {
         self.measured.borrow_mut().entry(key).or_insert_with(measure).clone()
     }
 
+    /// As [`residual`](Self::residual), with as many draws of its own noise as the budget allows.
+    pub fn residual_by_many_draws(&self, step: usize, mistakes: &Candidates) -> Option<Residual> {
+        let replay = self.replay_with(step, mistakes, Noise::Own, budget::draws_to_confirm(self.step(step)))?;
+        Some(self.evidence(step)?.residual(&replay))
+    }
+
     /// What is left beside any output of the step, in units of the noise that the step has with these mistakes.
     pub fn residual_beside(&self, step: usize, output: &Matrix, mistakes: &Candidates) -> Option<Residual> {
         let replay = self.replay_with(step, mistakes, Noise::Own, budget::draws_for_rows(self.step(step)))?;

@@ -24,8 +24,8 @@ from .replay.channel import Channel, Message
 from .request import Request, read_request
 from .session import Session
 
-# `pooled` makes a dump keep its pictures, and `argmax` each row's best tokens.
-_SCORED_TAPS = TapSet.parse("ids,positions,pooled,argmax")
+# `pooled` makes a dump keep its pictures, and `argmax` each row's best tokens. Routes show which rows may flip.
+_SCORED_TAPS = TapSet.parse("ids,positions,pooled,argmax,layer.*.router,layer.*.experts")
 _FITTING_ROUNDS = 8
 
 

@@ -8,7 +8,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use layerbisect_compare::{Cause, CauseValue, Explanation, Options, Report, Trigger, TriggerKind, Verdict};
+use layerbisect_compare::{
+    Cause, CauseValue, Explanation, Options, PrecisionSource, Report, Trigger, TriggerKind, Verdict,
+};
 use layerbisect_dump::Site;
 use layerbisect_server::{Client, Outcome, Plan, Prompt, Reference, Trial, hunt};
 use serde_json::json;
@@ -114,9 +116,11 @@ fn add_outcome(cli: &CheckCli, outcome: Outcome, report: &mut Report) {
         report.next =
             "To test more, pass a request that you doubt, as in --messages FILE, or a larger --longest.".into();
     }
-    // The ids alone show no rounding.
-    if cli.compare.precision.is_none() && report.tap != Some(Site::Ids.into()) {
-        say_rounding(report, looks_like);
+    match cli.compare.precision {
+        Some(_) => {}
+        // The ids alone show no rounding.
+        None if report.tap == Some(Site::Ids.into()) => report.precision_source = PrecisionSource::Assumed,
+        None => say_rounding(report, looks_like),
     }
     report.notices.extend(notices);
     report.unchecked.clear();
