@@ -122,3 +122,13 @@ fn beats() {
     };
     assert_eq!([rival_off_by(0.01), rival_off_by(0.5)], [false, true]);
 }
+
+#[test]
+fn a_mistake_that_leaves_every_step_wrong_may_be_a_part_of_an_unknown_bug() {
+    let mut port = Synthetic::new(0, 3);
+    let signature = port.random("part") * 20.0;
+    port.plant(&(&signature + port.random("rest") * 10.0), 0..3);
+    let (candidate, residuals) = (port.add(signature), port.residuals());
+    let claim = Claim::new(&residuals, &[1, 2], &candidate, Candidates::default()).where_explained();
+    assert!(!claim.is_apart_from_unknown_bugs(&[0, 1, 2]));
+}
