@@ -21,6 +21,9 @@ from .port import Port
 from .precision import converted
 from .subjects import TAPS_WITH_BLOCKS, Input, Subject, make_subject
 
+# A real model's run costs ten times as much. A quantised port has the bf16 port's tower.
+_PRECISIONS_OF_REAL = {"smolvlm": ("bf16", "q4"), "smolvlm-picture": ("bf16",)}
+
 
 @dataclass(frozen=True)
 class _Made:
@@ -43,8 +46,7 @@ def make(
     """Writes a set of cases into `folder`, which must hold none of `models` yet."""
     made = CaseSet(seed)
     for model in models:
-        # A quantised port has the bf16 port's tower.
-        own = [low for low in precisions if model != "smolvlm-picture" or low in ("f32", "bf16")]
+        own = [low for low in precisions if low in _PRECISIONS_OF_REAL.get(model, precisions)]
         workshop = _Workshop(make_subject(model, folder / model, seed, own), folder, seed, probe, own)
         recipes = list(filter(wanted, plan(model, seed, workshop.probe_faults())))
         for recipe in tqdm(recipes, desc=model, unit="port", disable=None):
