@@ -159,6 +159,17 @@ pub enum Pattern {
     KeyGains,
     /// A term on each output channel of a matrix.
     ChannelOffsets,
+    /// A factor on each square block of a matrix.
+    BlockGains,
+    /// A term on each row of the output of a layer's attention or MLP, all within a few directions.
+    Directions,
+}
+
+impl Pattern {
+    /// Whether its numbers belong to single rows, so that no other rows can test them.
+    pub(crate) fn is_by_row(self) -> bool {
+        matches!(self, Self::RowGains | Self::KeyGains | Self::Directions)
+    }
 }
 
 /// A [`Pattern`] that was fitted.

@@ -87,6 +87,8 @@ pub struct Traits {
     pub is_overflow: bool,
     /// The user proposed it, and is told how much it explains even if it is not named.
     pub is_users: bool,
+    /// It is tried only on a step that is surely wrong, when no other hypothesis fits closely.
+    pub is_rare: bool,
     /// Of hypotheses that compute the same function, the one with the lowest rank here is named.
     pub plainness: u8,
 }

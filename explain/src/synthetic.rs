@@ -90,6 +90,13 @@ impl Synthetic {
         self.add_with(Parameter::None, signature)
     }
 
+    /// The same for one that is tried only where no other fits closely.
+    pub fn add_rare(&mut self, signature: Matrix) {
+        self.add(signature);
+        let (hypothesis, _) = self.hypotheses.last_mut().expect("it was just added");
+        Rc::get_mut(hypothesis).expect("no candidate holds it").traits.is_rare = true;
+    }
+
     /// The same for a hypothesis whose signature is multiplied by the logarithm of its value.
     pub fn add_scale(&mut self, usual: f64, signature: Matrix) -> Candidate {
         let scale = Scale { healthy: Some(1.0), usual: vec![usual], range: [1e-3, 1e3] };

@@ -158,3 +158,63 @@ def test_kernels_that_round_towards_zero_are_no_mistake(tiny, tmp_path):
         for matrix in (layer.self_attn.o_proj, layer.mlp.down_proj):
             matrix.register_forward_hook(truncated)
     subject.explain(subject.dump(model, tmp_path), expect=0)
+
+
+def test_columns_that_only_decode_steps_lose_are_pinned_to_their_matrix(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+
+    def lose_columns(_, __, rows):
+        if rows.shape[1] == 1:
+            rows[..., 40:77] = 0
+
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lose_columns)
+    step = explained_step(subject, model, tmp_path)
+    assert step["tap"] == "decode.layer.1.out" and step["site"].startswith("mlp.") and "nothing" in step["shape"]
+
+
+def test_wrong_block_scales_are_pinned_to_their_matrix(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+    weight = model.model.layers[2].mlp.gate_proj.weight
+    blocks = weight.view(len(weight) // 32, 32, -1, 32)
+    blocks *= 0.5 + torch.rand(len(blocks), 1, blocks.shape[2], 1, generator=torch.Generator().manual_seed(0))
+    step = explained_step(subject, model, tmp_path)
+    assert step["site"] == "mlp.gate_proj" and step["shape"].startswith("each block of 32 x 32 weights")
+
+
+@pytest.mark.parametrize("matrix", ["self_attn.o_proj", "mlp.down_proj"])
+def test_garbage_in_a_few_channels_is_pinned_to_its_block(tiny, tmp_path, matrix):
+    subject = tiny("mistral")
+    model, random = subject.load(), torch.Generator().manual_seed(0)
+
+    def spoil(_, args):
+        rows = args[0].clone()
+        rows[..., -6:] += 2 * rows.std() * torch.randn(*rows.shape[:-1], 6, generator=random)
+        return rows
+
+    model.model.layers[1].get_submodule(matrix).register_forward_pre_hook(spoil)
+    step = explained_step(subject, model, tmp_path)
+    assert step["site"] == matrix.partition(".")[0] and "lies in 6 directions" in step["shape"]
+
+
+def test_rows_past_a_launch_grid_are_named(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+
+    def lose_rows(_, __, rows):
+        rows[:, 27:] = 0
+
+    model.model.layers[1].self_attn.q_proj.register_forward_hook(lose_rows)
+    [cause] = subject.explain(subject.dump(model, tmp_path))["causes"]
+    assert cause["reproduce"][-1] == "rows-unwritten:self_attn.q_proj=27@1"
+
+
+def test_zero_points_that_are_off_by_one_are_named(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+    for weight in model.model.layers[2].self_attn.parameters():
+        groups = weight.view(-1, 32)
+        groups += (groups.amax(1, keepdim=True) - groups.amin(1, keepdim=True)) / 15
+    [cause] = subject.explain(subject.dump(model, tmp_path))["causes"]
+    assert cause["reproduce"][-1] == "zero-points-shifted:self_attn.all-Linear=32,asymmetric,+1@2"

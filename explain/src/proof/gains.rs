@@ -6,8 +6,8 @@ use crate::hypothesis::Candidates;
 use crate::residuals::{Noise, Residual, Residuals, quantile};
 
 /// Gains that were fitted on every other wrong row, and the share of the other rows' squared error that they explain.
-/// `None` unless they leave only rounding there. Gains on rows or keys are too few to fit anything but their own pattern, so
-/// they are fitted and tested on all.
+/// `None` unless they leave only rounding there. Numbers that belong to single rows are too few to fit anything but their
+/// own pattern, so they are fitted and tested on all.
 pub fn proved_gains(
     residuals: &Residuals,
     step: usize,
@@ -18,13 +18,12 @@ pub fn proved_gains(
     // Almost any gains can flip a near-tie, and so seem to explain all of its row.
     let ties = residuals.replays.near_ties(step, mistakes, residuals.precision);
     let is_steady = |row: usize| ties.get(row).is_none_or(|tie| tie.margin >= NearTie::REACH);
-    let wrong =
-        (0..before.rows.len()).filter(|&row| (WRONG_ROW..f32::INFINITY).contains(&before.rows[row]) && is_steady(row));
+    let wrong = before.wrong_rows().into_iter().filter(|&row| before.rows[row].is_finite() && is_steady(row));
     let (fitted, held_out): (Vec<usize>, Vec<usize>) = match pattern {
-        Pattern::KeyGains => (wrong.clone().collect(), wrong.collect()),
         Pattern::RowGains => {
             ((0..before.rows.len()).filter(|&row| before.rows[row].is_finite()).collect(), wrong.collect())
         }
+        _ if pattern.is_by_row() => (wrong.clone().collect(), wrong.collect()),
         _ => (wrong.clone().step_by(2).collect(), wrong.skip(1).step_by(2).collect()),
     };
     held_out.first()?;
@@ -36,6 +35,10 @@ pub fn proved_gains(
     let energy = |rows: Vec<f32>| rows.into_iter().map(|error| f64::from(error).powi(2)).sum::<f64>();
     let left = energy(of_held_out(&after)) / energy(of_held_out(&before));
     let is_rounding = quantile(&of_held_out(&after), MENDED_ROWS) <= WRONG_ROW.into();
-    let most_left = if pattern == Pattern::KeyGains { LEFT_BY_NO_LOOK_ALIKE } else { LEFT_BY_A_FITTED_VALUE };
+    let most_left = match pattern {
+        // These have so many numbers that they take some of any error.
+        Pattern::KeyGains | Pattern::Directions => LEFT_BY_NO_LOOK_ALIKE,
+        _ => LEFT_BY_A_FITTED_VALUE,
+    };
     (is_rounding && left <= most_left).then_some((gains, 1.0 - left))
 }

@@ -26,6 +26,18 @@ impl Residual {
         self.level() <= PLAIN_LEVEL && self.excess() <= PLAIN_EXCESS
     }
 
+    /// The rows that are wrong beyond doubt, and the raised ones that adjoin them. A step can also be wrong by its typical
+    /// row alone, without any that stands out, and then all raised rows count.
+    pub fn wrong_rows(&self) -> Vec<usize> {
+        let (is_raised, is_wrong) =
+            (|row: usize| self.rows[row] > RAISED_ROW, |&row: &usize| self.rows[row] > WRONG_ROW);
+        let raised: Vec<usize> = (0..self.rows.len()).filter(|&row| is_raised(row)).collect();
+        if !raised.iter().any(is_wrong) {
+            return raised;
+        }
+        raised.chunk_by(|a, b| a + 1 == *b).filter(|run| run.iter().any(is_wrong)).flatten().copied().collect()
+    }
+
     /// The typical row's error in units of its noise. Most choices have none, so for those it is the excess.
     pub fn level(&self) -> f64 {
         if self.surprise.is_some() { self.excess() } else { quantile(&self.rows, 0.5) }

@@ -9,6 +9,9 @@ pub const ROW_LIMITS: [(f64, f64); 4] = [(0.5, 2.5), (0.15, 3.5), (0.02, 6.0), (
 /// A row is listed as wrong above this. It is the limit that a sixth of the rows must pass.
 pub const WRONG_ROW: f32 = 3.5;
 
+/// And above this if it adjoins such a row. It is the limit of the typical row.
+pub const RAISED_ROW: f32 = ROW_LIMITS[0].1 as f32;
+
 /// No rounding makes a row's error this large, so a mistake that spares such a row is not the cause.
 pub const SURELY_WRONG_ROW: f32 = 15.0;
 

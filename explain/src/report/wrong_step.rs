@@ -6,10 +6,9 @@ use layerbisect_dump::{Part, Site};
 use ndarray::{ArrayView2, Axis};
 
 use super::causes::what;
-use crate::backend::Pattern;
 use crate::hypothesis::Candidates;
 use crate::port::Port;
-use crate::proof::thresholds::{ROW_LIMITS, WRONG_ROW};
+use crate::proof::thresholds::WRONG_ROW;
 use crate::residuals::{Noise, Residuals, distance, norm, quantile};
 use crate::search::{Diagnosis, Pin};
 
@@ -28,9 +27,7 @@ pub fn describe(
 ) -> Option<(layerbisect_compare::Step, StepDetails)> {
     let (residuals, mistakes) = (&diagnosis.residuals, &diagnosis.mistakes());
     let (tap, left) = (residuals.step(step).to, residuals.residual(step, mistakes, Noise::Own)?);
-    // A step can be wrong by its typical row alone, without any row that stands out.
-    let limit = if left.rows.iter().any(|&error| error > WRONG_ROW) { WRONG_ROW } else { ROW_LIMITS[0].1 as f32 };
-    let rows: Vec<usize> = (0..left.rows.len()).filter(|&row| left.rows[row] > limit).collect();
+    let rows = left.wrong_rows();
     let block = block(port, tap.site);
     let Sizes { error, noise, channels } = Sizes::of(residuals, step, mistakes, &rows).unwrap_or_default();
 
@@ -63,12 +60,10 @@ pub fn describe(
     } else if let Some((pin, explained)) = diagnosis.pin() {
         let share = (1000.0 * explained).floor() / 10.0;
         let evidence = match pin {
-            Pin::Gains(Pattern::RowGains | Pattern::KeyGains, _) | Pin::InSomeRows(_) => {
-                format!("That explains {share}% of their error")
-            }
-            Pin::Gains(..) => {
+            Pin::Gains(pattern, _) if !pattern.is_by_row() => {
                 format!("That was fitted on half of those rows, and explains {share}% of the error in the others")
             }
+            _ => format!("That explains {share}% of their error"),
         };
         (details.site, details.shape, details.gains) = match pin {
             Pin::Gains(_, gains) => (Some(gains.site.clone()), Some(gains.shape.clone()), gains.values.clone()),

@@ -11,7 +11,7 @@ use super::shortlist::shortlist;
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, Scoped};
 use crate::proof::Claim;
-use crate::proof::thresholds::{SURELY_WRONG_ROW, Z_SCORE};
+use crate::proof::thresholds::{LEFT_BY_NO_LOOK_ALIKE, SURELY_WRONG_ROW, Z_SCORE};
 use crate::residuals::{Noise, Residuals};
 
 pub enum Found {
@@ -23,32 +23,57 @@ pub enum Found {
 
 #[derive(Clone, Copy)]
 pub struct Group<'a> {
-    pub residuals: &'a Residuals<'a>,
-    pub steps: &'a [usize],
+    residuals: &'a Residuals<'a>,
+    steps: &'a [usize],
     /// The mistakes that were found earlier.
-    pub known: &'a Candidates,
+    known: &'a Candidates,
     /// Whether the steps' error is known to be more than noise.
-    pub is_wrong: bool,
+    is_wrong: bool,
     /// The same steps on their first rows alone, where a guess can be refuted cheaply.
-    pub first_rows: Option<&'a Residuals<'a>>,
+    first_rows: Option<&'a Residuals<'a>>,
+    tries_rare: bool,
+}
+
+impl<'a> Group<'a> {
+    pub fn new(residuals: &'a Residuals<'a>, steps: &'a [usize], known: &'a Candidates, is_wrong: bool) -> Self {
+        Self { residuals, steps, known, is_wrong, first_rows: None, tries_rare: false }
+    }
 }
 
 impl Group<'_> {
-    /// A costly step is searched on ever more of its rows, until a mistake is found that holds on all of them.
+    /// Tries the common hypotheses, then the rare ones too, then every value.
     pub fn search(&self) -> Found {
         let backends = FirstRows::ladder(self.residuals, self.steps);
         let shorter: Vec<Residuals> = backends.iter().map(FirstRows::residuals).collect();
-        let whole = Group { first_rows: shorter.first(), ..*self };
+        let common = Group { first_rows: shorter.first(), ..*self };
+        let all = Group { tries_rare: true, ..common };
+        let mut found = common.climb(&shorter);
+        if self.is_wrong && !self.fits_closely(&found) && self.has_rare_hypotheses() {
+            found = all.climb(&shorter);
+        }
+        match found {
+            Found::Nothing if self.is_wrong => all.attempt(true),
+            found => found,
+        }
+    }
+
+    /// A costly step is searched on ever more of its rows, until a mistake is found that holds on all of them.
+    fn climb(&self, shorter: &[Residuals]) -> Found {
         for residuals in shorter.iter().filter(|_| self.is_wrong) {
-            let found = Group { residuals, ..whole }.only_mistake();
-            if let Some(proved) = found.and_then(|candidate| whole.proved_again(candidate)) {
+            let found = Group { residuals, ..*self }.only_mistake();
+            if let Some(proved) = found.and_then(|candidate| self.proved_again(candidate)) {
                 return Found::Proved(Candidates::of(&proved));
             }
         }
-        match whole.attempt(false) {
-            Found::Nothing if self.is_wrong => whole.attempt(true),
-            found => found,
-        }
+        self.attempt(false)
+    }
+
+    fn fits_closely(&self, found: &Found) -> bool {
+        matches!(found, Found::Proved(set) if self.energy(set) <= LEFT_BY_NO_LOOK_ALIKE * self.energy(Candidates::HEALTHY))
+    }
+
+    fn has_rare_hypotheses(&self) -> bool {
+        self.residuals.replays.hypotheses(self.steps).iter().any(|scoped| scoped.hypothesis.traits.is_rare)
     }
 
     /// The one mistake that is proved on these rows, at its roundest value.
@@ -114,7 +139,8 @@ impl Group<'_> {
         let mut all = self.residuals.replays.hypotheses(self.steps);
         all.retain(|Scoped { hypothesis, .. }| {
             let traits = hypothesis.traits;
-            !traits.is_overflow && (traits.spares_prompt || !must_spare_prompt) && !set.has(&hypothesis.key)
+            let is_due = (self.tries_rare || !traits.is_rare) && (traits.spares_prompt || !must_spare_prompt);
+            is_due && !traits.is_overflow && !set.has(&hypothesis.key)
         });
         all
     }

@@ -188,7 +188,7 @@ impl<'a> Search<'a> {
         if self.progress.must_stop() {
             return false;
         }
-        let found = Group { residuals: self.residuals, steps, known: &known, is_wrong, first_rows: None }.search();
+        let found = Group::new(self.residuals, steps, &known, is_wrong).search();
         let proved = match found {
             // Some rivals were never tried.
             _ if self.progress.was_cut_short() => return false,

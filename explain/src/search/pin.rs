@@ -7,7 +7,7 @@ use ndarray::Axis;
 use super::group::{Found, Group};
 use crate::backend::{Backend, Draw, Gains, Matrix, NearTie, Observed, Pattern, Step, StepInputs};
 use crate::hypothesis::{Candidate, Candidates, Scoped};
-use crate::proof::thresholds::{LEFT_BY_NO_LOOK_ALIKE, WRONG_ROW};
+use crate::proof::thresholds::LEFT_BY_NO_LOOK_ALIKE;
 use crate::proof::{Claim, proved_gains};
 use crate::residuals::{Noise, Replays, Residuals};
 
@@ -25,7 +25,9 @@ pub fn pin(residuals: &Residuals, step: usize, mistakes: &Candidates) -> Option<
         progress.begin(format!("looking for the module that holds the error of {}", residuals.step(step).to), 1);
         proved_gains(residuals, step, mistakes, pattern).map(|(gains, share)| (Pin::Gains(pattern, gains), share))
     };
-    let others = [Pattern::RowGains, Pattern::ChannelOffsets, Pattern::KeyGains].into_iter().filter_map(by_gains);
+    let others =
+        [Pattern::RowGains, Pattern::ChannelOffsets, Pattern::KeyGains, Pattern::BlockGains, Pattern::Directions];
+    let others = others.into_iter().filter_map(by_gains);
     let in_rows = std::iter::once_with(|| in_wrong_rows(residuals, step, mistakes)).flatten();
     // Near the noise, one pattern can stand in for another, so a loose fit waits for a better one.
     let mut best: Option<(Pin, f64)> = None;
@@ -40,13 +42,13 @@ pub fn pin(residuals: &Residuals, step: usize, mistakes: &Candidates) -> Option<
 
 fn in_wrong_rows(residuals: &Residuals, step: usize, known: &Candidates) -> Option<(Pin, f64)> {
     let left = residuals.residual(step, known, Noise::Own).filter(|left| left.surprise.is_none())?;
-    let rows: Vec<usize> = (0..left.rows.len()).filter(|&row| left.rows[row] > WRONG_ROW).collect();
-    if rows.is_empty() || !left.rows.iter().any(|&error| error <= WRONG_ROW) {
+    let rows = left.wrong_rows();
+    if rows.is_empty() || rows.len() == left.rows.iter().filter(|error| !error.is_nan()).count() {
         return None;
     }
     let (backend, progress) = (SomeRows { replays: &residuals.replays, rows }, &residuals.replays.progress);
     let (residuals, steps) = (&Residuals::new(Rc::new(Replays::new(&backend, progress)), residuals.precision), &[step]);
-    let candidate = match (Group { residuals, steps, known, is_wrong: true, first_rows: None }).attempt(false) {
+    let candidate = match Group::new(residuals, steps, known, true).attempt(false) {
         Found::Proved(Candidates(mut proved)) if proved.len() == 1 && !progress.was_cut_short() => proved.pop()?,
         _ => return None,
     };

@@ -113,6 +113,21 @@ fn hypotheses_that_compute_the_same_function_are_one_cause() {
 }
 
 #[test]
+fn a_rare_hypothesis_is_tried_only_where_no_common_one_fits_closely() {
+    let replays = |common_fits: bool, rare_ones: usize| {
+        let mut port = Synthetic::new(0, 1);
+        let (signature, other) = (port.random("bug") * 10.0, port.random("other") * 10.0);
+        port.plant(&signature, [0]);
+        let (common, rare) = if common_fits { (signature, other) } else { (other, signature) };
+        port.add(common);
+        (0..rare_ones).for_each(|_| port.add_rare(rare.clone()));
+        (port.search().mistakes().to_string(), port.whole_replays.get())
+    };
+    assert_eq!(replays(false, 1).0, "1@0;");
+    assert_eq!(replays(true, 50), replays(true, 0));
+}
+
+#[test]
 fn a_costly_step_is_searched_on_its_first_rows() {
     let mut port = Synthetic::new(0, 1);
     port.make_costly();
@@ -120,14 +135,7 @@ fn a_costly_step_is_searched_on_its_first_rows() {
     let signature = port.random("bug") * 10.0;
     port.plant(&signature, [0]);
     port.add(signature);
-    let found = Group {
-        residuals: &port.residuals(),
-        steps: &[0],
-        known: Candidates::HEALTHY,
-        is_wrong: true,
-        first_rows: None,
-    }
-    .search();
+    let found = Group::new(&port.residuals(), &[0], Candidates::HEALTHY, true).search();
     assert!(matches!(found, Found::Proved(proved) if proved.to_string() == "300@0;"));
     assert_eq!(port.whole_replays.get(), 2);
 }

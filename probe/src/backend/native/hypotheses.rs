@@ -35,6 +35,7 @@ pub fn hypothesis(fault: &Fault, model: &Model, framing: &Framing) -> Option<Hyp
     };
     let traits = Traits {
         is_users: false,
+        is_rare: false,
         has_distinct_forms,
         spares_prompt: fault.spares_prompt(),
         reaches_later_steps: fault.shapes_pictures(),

@@ -7,13 +7,15 @@ use super::protocol::{self, Edit, Source};
 
 /// `rows` is the length of the prompt.
 pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
-    let Edit { kind, parameter, what, fix, site, source, plainness } = edit;
+    let Edit { kind, parameter, what, fix, site, source, plainness, is_rare } = edit;
     let parameter = match parameter {
         protocol::Parameter::None => Parameter::None,
         protocol::Parameter::Choice(names) => Parameter::Choice(names),
         protocol::Parameter::Scale { healthy, usual, range } => Parameter::Scale(Scale { healthy, usual, range }),
-        // Nothing says what the number means, so the search must allow for both.
-        protocol::Parameter::Rows => Parameter::Rows(RowCount { is_period: true, spares_earlier_rows: false }),
+        // Nothing says whether the number is a period, so the search must allow for one.
+        protocol::Parameter::Rows { spares_earlier_rows } => {
+            Parameter::Rows(RowCount { is_period: true, spares_earlier_rows })
+        }
         protocol::Parameter::Offset => Parameter::Offset(Offset { from_row: 0, largest: rows as i64, likely: None }),
     };
     let source = source.map(|Source { file, line, text, around: (first, lines) }| SourceLine {
@@ -28,7 +30,7 @@ pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
         parameter,
         forms: Vec::new(),
         unrestricted: key.strip_prefix("decode:").map(str::to_owned),
-        traits: Traits { plainness, is_users, ..Traits::default() },
+        traits: Traits { plainness, is_users, is_rare, ..Traits::default() },
         wording: Wording {
             id: kind,
             what,

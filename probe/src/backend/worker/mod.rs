@@ -235,6 +235,8 @@ impl Backend for Worker<'_> {
             Pattern::RowGains => "row_gains",
             Pattern::KeyGains => "key_gains",
             Pattern::ChannelOffsets => "channel_offsets",
+            Pattern::BlockGains => "block_gains",
+            Pattern::Directions => "directions",
         };
         let request = Request::Gains { step, mistakes: texts(mistakes), pattern, rows: rows.into() };
         let Answer::Gains { site, shape, alternatives, values, matrix } = self.exchange(&request)? else { return None };

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inputs::Position;
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// Which model to load, and how.
 #[derive(Serialize)]
@@ -145,6 +145,7 @@ pub struct Edit {
     pub site: Option<String>,
     pub source: Option<Source>,
     pub plainness: u8,
+    pub is_rare: bool,
 }
 
 #[derive(Deserialize)]
@@ -153,7 +154,7 @@ pub enum Parameter {
     None,
     Choice(Vec<String>),
     Scale { healthy: Option<f64>, usual: Vec<f64>, range: [f64; 2] },
-    Rows,
+    Rows { spares_earlier_rows: bool },
     Offset,
 }
 

@@ -34,6 +34,8 @@ class Scale:
 class Rows:
     """The value is a number of rows, 1 or more."""
 
+    spares_earlier_rows: bool = False  # whether the rows before that number surely stay right
+
 
 @dataclass(frozen=True)
 class Offset:
@@ -62,6 +64,7 @@ class Edit:
     site: str | None  # the module's path, relative to its layer if it is in one
     source: Source | None
     plainness: int  # of edits that compute the same function, the lowest is reported
+    is_rare: bool = False  # it is tried only on a step that is surely wrong, when no common edit fits closely
 
 
 class Plainness(IntEnum):

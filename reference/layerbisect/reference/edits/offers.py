@@ -16,6 +16,7 @@ class Wording:
     plainness: int
     what: str
     fix: str
+    is_rare: bool = False
 
 
 class Offers:
@@ -64,6 +65,5 @@ class Offers:
 
 def worded(wording: Wording, target: str, parameter: Parameter, stack: Stack | None, **fields: str) -> Edit:
     what, fix = (text.format(value="{value}", **fields) for text in (wording.what, wording.fix))
-    return Edit(
-        f"{wording.kind}:{target}", wording.kind, parameter, stack, what, fix, None, None, int(wording.plainness)
-    )
+    key, plainness = f"{wording.kind}:{target}", int(wording.plainness)
+    return Edit(key, wording.kind, parameter, stack, what, fix, None, None, plainness, wording.is_rare)

@@ -1,8 +1,8 @@
 """Free numbers that are put into a replay, to see whether the error lies where they are."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..edits.patches import named_arguments, with_arguments
+from ..edits.patches import Patches, named_arguments, with_arguments
 from ..model import Model
-from ..sites import with_first
+from ..sites import Site
 from .shapes import in_words
 
 
@@ -30,7 +30,7 @@ class Spot:
 
         module: nn.Module = self.module
         if self.argument is None:
-            return module.register_forward_hook(lambda _, __, output: with_first(output, visit(output)))
+            return Site(module).hook(visit)
         return module.register_forward_pre_hook(before, with_kwargs=True)
 
 
@@ -68,6 +68,30 @@ class ChannelGains(Fit):
 
 
 @dataclass(frozen=True, eq=False)
+class BlockGains(Fit):
+    """A gain for each square block of a matrix, as fp8 has a scale for each."""
+
+    side: int
+
+    @contextmanager
+    def applied(self, model: Model, is_inside: Callable[[], bool]) -> Iterator[None]:
+        def scaled(weight: Tensor) -> Tensor:
+            blocks = weight.view(len(weight) // self.side, self.side, -1, self.side)
+            return (blocks * self.values.to(weight).view(len(blocks), 1, -1, 1)).view_as(weight)
+
+        matrix = self.spot.module
+        with Patches(model) as patches:
+            patches.while_running(
+                matrix, lambda call: call.edit_weight(matrix, "weight", scaled) if is_inside() else None
+            )
+            yield
+
+    def in_words(self, site: str, head: int | None) -> str:
+        block = f"each block of {self.side} x {self.side} weights"
+        return f"{block} of `{site}` has its own scale, {_usual_range(self.values)}"
+
+
+@dataclass(frozen=True, eq=False)
 class ChannelOffsets(Fit):
     unit: float  # the size of a typical value at the spot
 
@@ -89,11 +113,15 @@ class RowGains(Fit):
         numbers = count()
 
         def visit(tensor: Tensor) -> Tensor:
-            gains = self.values.split(self.counts)[next(numbers)].to(tensor)  # only here are gradients recorded
-            return (tensor.reshape(len(gains), -1) * gains[:, None]).view(tensor.shape) if len(gains) else tensor
+            gains: Tensor = self.values.split(self.counts)[next(numbers)]  # only here are gradients recorded
+            return (tensor.reshape(len(gains), -1) * gains.to(tensor)[:, None]).view(tensor.shape)
 
         return visit
 
     def in_words(self, site: str, head: int | None) -> str:
-        low, high = torch.quantile(self.values, torch.tensor([0.02, 0.98]))
-        return f"{self.part.format(site=f'`{site}`')} has its own scale, mostly from {low:.2g} to {high:.2g}"
+        return f"{self.part.format(site=f'`{site}`')} has its own scale, {_usual_range(self.values)}"
+
+
+def _usual_range(gains: Tensor) -> str:
+    low, high = torch.quantile(gains, torch.tensor([0.02, 0.98]))
+    return f"mostly from {low:.2g} to {high:.2g}"

@@ -1,11 +1,10 @@
 """Pins an error to one module, by fitting gains or offsets to the channels or the rows that pass it."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,66 +17,68 @@ from ..edits.patches import Patches, named_arguments
 from ..edits.places import is_norm, places_of
 from ..errors import InputError
 from .channel import Message
-from .fits import ChannelGains, ChannelOffsets, Fit, RowGains, Spot
+from .directions import best_directions
+from .fits import BlockGains, ChannelGains, ChannelOffsets, Fit, RowGains, Spot
 from .keys import KeyGains
-from .run import Mistakes
+from .optimiser import GLANCE, THOROUGH, Optimiser
 from .shapes import groupings
-from .steps import Step
 
 _MOST_SPOTS = 80  # a step with more spans several layers, and the user is told to dump those
 _FINALISTS = 3
-_GLANCE, _THOROUGH, _FOR_KEYS = 8, 40, 120  # iterations
+_FOR_KEYS = 120  # iterations
 # The outputs of one matrix are often the inputs of the next. Fits this near, in the logarithm of the loss, are a tie.
 _TIE = 0.05
 # Gains on rows can't be tested on other rows, so each must answer for this many values of the output.
 _VALUES_PER_ROW_GAIN = 8
 _VALUES_PER_KEY_GAIN = 1.5  # these must explain nearly all of the error, which chance can't
-
-_Fit = TypeVar("_Fit", bound=Fit)
+_VALUES_PER_GAIN = 4  # with fewer, gains on a matrix would fit the rows that they see and no others
+_SIDES = (16, 32, 64, 128)
 
 
 class GainFitter:
-    """Fits to the port's output in `rows` alone, so that the other rows can test the result."""
-
-    def __init__(self, step: Step, mistakes: Mistakes, rows: list[int]) -> None:
-        self._step, self._mistakes, self._rows = step, mistakes, rows
-        if (observed := step.observed()) is None:
-            raise InputError("the port has only a part of its output")
-        healthy = step.replay(mistakes, None)
-        self._wanted = observed[rows].to(healthy)
-        self._output_size = healthy.numel()
-        self._errors = (self._wanted - healthy[rows]).norm(dim=1, keepdim=True)  # so that each row counts alike
+    def __init__(self, optimiser: Optimiser) -> None:
+        self._optimiser, self._step = optimiser, optimiser.step
+        self._output_size = optimiser.output_shape.numel()
 
     def best(self, pattern: str) -> tuple[Message, Tensor]:
         """What was found, and the step's output with it. `pattern` is one of `Pattern` in explain/src/backend.rs."""
-        fits = {"channel_gains": self._channel_gains, "channel_offsets": self._offsets, "row_gains": self._row_gains}
-        passing = self._passing()
-        if pattern == "key_gains":
-            candidates: list[Fit] = list(self._key_gains())
-        else:
-            candidates = [fit for spot, tensors in passing.items() for fit in fits[pattern](spot, tensors)]
-        if not 0 < len(candidates) <= _MOST_SPOTS:
-            raise InputError("it has no matrix, or too many to try each")
-        glanced = sorted((self._optimised(fit, _GLANCE) for fit in candidates), key=lambda fit: fit.loss)
-        iterations = _FOR_KEYS if pattern == "key_gains" else _THOROUGH
-        finalists = [self._optimised(fit, iterations) for fit in glanced[:_FINALISTS]]
-        finalists = [self._simplified(fit) if isinstance(fit, ChannelGains) else fit for fit in finalists]
-        least = min(map(self._score, finalists))
-        tied = [fit for fit in finalists if self._score(fit) <= least + _TIE]
-        fit = max(tied, key=lambda fit: [each.spot for each in candidates].index(fit.spot))
+        *rivals, fit = [best_directions(self._optimiser)] if pattern == "directions" else self._tied(pattern)
         places = places_of(self._step.stage.model)
         site, head = places.of[fit.spot.module].path, head_width(places.parent.get(fit.spot.module))
         values = fit.gains.tolist() if isinstance(fit, ChannelGains) else []
-        others = sorted({places.of[other.spot.module].path for other in tied} - {site})
+        others = sorted({places.of[other.spot.module].path for other in rivals} - {site})
         found = {"site": site, "shape": fit.in_words(site, head), "alternatives": others, "values": values}
-        return found, self._replay(fit, torch.no_grad)
+        return found, self._optimiser.replay(fit)
+
+    def _tied(self, pattern: str) -> list[Fit]:
+        """The best fits, in the order in which their spots run."""
+        optimiser, candidates = self._optimiser, list(self._candidates(pattern))
+        if not 0 < len(candidates) <= _MOST_SPOTS:
+            raise InputError("it has no matrix, or too many to try each")
+        glanced = sorted((optimiser.optimised(fit, GLANCE) for fit in candidates), key=lambda fit: fit.loss)
+        iterations = _FOR_KEYS if pattern == "key_gains" else THOROUGH
+        finalists = [self._simplified(optimiser.optimised(fit, iterations)) for fit in glanced[:_FINALISTS]]
+        least, spots = min(map(optimiser.score, finalists)), [fit.spot for fit in candidates]
+        tied = [fit for fit in finalists if optimiser.score(fit) <= least + _TIE]
+        return sorted(tied, key=lambda fit: spots.index(fit.spot))
+
+    def _candidates(self, pattern: str) -> Iterator[Fit]:
+        if pattern == "key_gains":
+            return self._key_gains()
+        fits = {
+            "channel_gains": self._channel_gains,
+            "block_gains": self._block_gains,
+            "channel_offsets": self._offsets,
+            "row_gains": self._row_gains,
+        }
+        return (fit for spot, tensors in self._passing().items() for fit in fits[pattern](spot, tensors))
 
     def _passing(self) -> dict[Spot, list[Tensor]]:
         """The tensors that pass each matrix and norm of the step, in the order in which they run."""
         stage, found = self._step.stage, defaultdict(list)
 
         def note(module: Any, args: Any, kwargs: Any, output: Any) -> None:
-            if stage.is_inside and isinstance(output, Tensor):
+            if self._optimiser.is_judged() and isinstance(output, Tensor):
                 given = named_arguments(module, args, kwargs)
                 names = list(given)[:1] if isinstance(module, nn.Linear | Conv1D) else mixing_weights(given)
                 for name, tensor in [*((name, given[name]) for name in names), (None, output)]:
@@ -92,7 +93,22 @@ class GainFitter:
 
     def _channel_gains(self, spot: Spot, tensors: list[Tensor]) -> Iterator[Fit]:
         if _holds_matrices(spot.module) and (spot.argument is None or isinstance(spot.module, nn.Linear | Conv1D)):
-            yield ChannelGains(spot, torch.ones(tensors[0].shape[-1]), torch.arange(tensors[0].shape[-1]))
+            # The few rows of decode steps can tell only the gains of blocks of channels.
+            width, most = tensors[0].shape[-1], self._optimiser.fitted_values // _VALUES_PER_GAIN
+            groups = torch.arange(width) >> ((width - 1) // max(most, 1)).bit_length()
+            yield ChannelGains(spot, torch.ones(int(groups[-1]) + 1), groups)
+
+    def _block_gains(self, spot: Spot, _: list[Tensor]) -> Iterator[Fit]:
+        if isinstance(spot.module, nn.Linear | Conv1D) and spot.argument is None:
+            yield from list(self._in_blocks(spot))[:1]
+
+    def _in_blocks(self, spot: Spot) -> Iterator[BlockGains]:
+        """With the smallest blocks first."""
+        rows, columns = spot.module.weight.shape
+        for side in _SIDES:
+            count = rows * columns // side**2
+            if rows % side == columns % side == 0 and count * _VALUES_PER_GAIN <= self._optimiser.fitted_values:
+                yield BlockGains(spot, torch.ones(count), side)
 
     def _offsets(self, spot: Spot, tensors: list[Tensor]) -> Iterator[Fit]:
         if _holds_matrices(spot.module) and spot.argument is None:
@@ -109,95 +125,49 @@ class GainFitter:
             size, part = head, "each head of each row that enters {site}"
         else:
             return
-        first = self._first_call(len(tensors))
-        counts = tuple(tensor.numel() // size * (index >= first) for index, tensor in enumerate(tensors))
+        counts = tuple(tensor.numel() // size for tensor in tensors)
         if 0 < sum(counts) * _VALUES_PER_ROW_GAIN <= self._output_size:
             yield RowGains(spot, torch.ones(sum(counts)), counts, part)
 
     def _key_gains(self) -> Iterator[Fit]:
-        stage, found = self._step.stage, defaultdict(list)
-        with Patches(stage.model) as patches:
-            patches.part(AttentionCalls).watch(lambda call: found[call.module].extend([call] * stage.is_inside))
+        is_judged, found = self._optimiser.is_judged, defaultdict(list)
+        with Patches(self._step.stage.model) as patches:
+            patches.part(AttentionCalls).watch(lambda call: found[call.module].extend([call] * is_judged()))
             self._step.rehearse()
         for module, calls in found.items():
-            first = self._first_call(len(calls))
-            sizes = [call.query.shape[2] * call.key.shape[2] for call in calls[first:]]
-            if 0 < sum(sizes) * _VALUES_PER_KEY_GAIN <= self._output_size:
-                yield KeyGains.of(module, [*[None] * first, *calls[first:]])
+            size = sum(call.query.shape[2] * call.key.shape[2] for call in calls)
+            if 0 < size * _VALUES_PER_KEY_GAIN <= self._output_size:
+                yield KeyGains.of(module, calls)
 
-    def _first_call(self, calls: int) -> int:
-        """In a decode step, the calls before the last ones are the prompt's."""
-        return max(0, calls - len(self._step.stage.course.decode_ids)) if self._step.plan.decode else 0
-
-    def _simplified(self, fit: ChannelGains) -> ChannelGains:
+    def _simplified(self, fit: Fit) -> Fit:
         """The fit with as few different gains as the data call for."""
+        optimiser = self._optimiser
+        if isinstance(fit, BlockGains):
+            larger = [optimiser.optimised(each, THOROUGH) for each in self._in_blocks(fit.spot) if each.side > fit.side]
+            return min([fit, *larger], key=optimiser.score)
+        if not isinstance(fit, ChannelGains):
+            return fit
         fits = [fit]
         for groups in groupings(fit.gains):
             values = torch.stack([fit.gains[groups == group].median() for group in range(int(groups.max()) + 1)])
-            fits.append(self._measured(replace(fit, groups=groups, values=values)))
-        best = [self._optimised(each, _GLANCE) for each in sorted(fits, key=self._score)[:2]]
+            fits.append(optimiser.measured(replace(fit, groups=groups, values=values)))
+        best = [optimiser.optimised(each, GLANCE) for each in sorted(fits, key=optimiser.score)[:2]]
         runs = [each for each in fits if len(each.values) == 2 and int(each.groups.diff().abs().sum()) <= 2]
-        best += map(self._with_best_edges, sorted(runs, key=self._score)[:1])
-        return min(best, key=self._score)
+        best += map(self._with_best_edges, sorted(runs, key=optimiser.score)[:1])
+        return min(best, key=optimiser.score)
 
     def _with_best_edges(self, fit: ChannelGains) -> ChannelGains:
         """Few rows leave single gains uncertain, but still tell where a run of equal ones begins and ends."""
-        channels = torch.arange(len(fit.groups))
+        optimiser, channels = self._optimiser, torch.arange(len(fit.groups))
         for _ in range(2):
-            fit = self._optimised(fit, _GLANCE)
+            fit = optimiser.optimised(fit, GLANCE)
             for stride in (2**power for power in reversed(range(max(1, len(channels).bit_length() - 2)))):
                 for moves in ((stride, 0), (-stride, 0), (0, stride), (0, -stride)):
                     inside = fit.groups.nonzero()
                     run = (channels >= inside[0] + moves[0]) & (channels <= inside[-1] + moves[1])
                     if run.any() and not run.all():
-                        fit = min(fit, self._measured(replace(fit, groups=run.long())), key=self._score)
-        return self._optimised(fit, _GLANCE)
-
-    def _measured(self, fit: _Fit) -> _Fit:
-        return replace(fit, loss=float(self._loss(fit, torch.no_grad)))
-
-    def _score(self, fit: Fit) -> float:
-        """The Bayesian information criterion, for each value that was fitted to."""
-        count = self._wanted.numel()
-        return math.log(max(fit.loss, 1e-12)) + len(fit.values) * math.log(count) / count
-
-    def _optimised(self, fit: _Fit, iterations: int) -> _Fit:
-        values = fit.values.clone().requires_grad_()
-        optimiser = torch.optim.LBFGS([values], max_iter=iterations, line_search_fn="strong_wolfe")
-        best = fit
-
-        def evaluate() -> Tensor:
-            nonlocal best
-            loss = self._loss(replace(fit, values=values), _with_gradients)
-            if loss < best.loss:
-                best = replace(fit, values=values.detach().clone(), loss=float(loss.detach()))
-            # A matrix may feed only a choice, as a router's can.
-            values.grad = torch.autograd.grad(loss, values)[0] if loss.requires_grad else torch.zeros_like(values)
-            return loss.detach()
-
-        optimiser.step(evaluate)
-        return best
-
-    def _loss(self, fit: Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
-        """From the mean of the rows' norms, which a few flipped routes move less than they would a sum of squares."""
-        return torch.square(((self._replay(fit, mode)[self._rows] - self._wanted) / self._errors).norm(dim=1).mean())
-
-    def _replay(self, fit: Fit, mode: Callable[[], AbstractContextManager[Any]]) -> Tensor:
-        @contextmanager
-        def applied() -> Iterator[None]:
-            stage = self._step.stage
-            with self._mistakes.applied(), fit.applied(stage.model, lambda: stage.is_inside), mode():
-                yield
-
-        # No other replay may share this one's output of the tower.
-        return self._step.replay(Mistakes(applied, object()), None)
-
-
-@contextmanager
-def _with_gradients() -> Iterator[None]:
-    """A layer's weights go back to their stored type once it has run, so the backward pass must keep its own."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        yield
+                        fit = min(fit, optimiser.measured(replace(fit, groups=run.long())), key=optimiser.score)
+        return optimiser.optimised(fit, GLANCE)
 
 
 def _holds_matrices(module: Any) -> bool:

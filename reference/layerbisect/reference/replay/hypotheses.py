@@ -52,7 +52,7 @@ def _described(edit: Edit) -> Message:
         case Scale():
             parameter = {"scale": asdict(edit.parameter)}
         case Rows():
-            parameter = "rows"
+            parameter = {"rows": asdict(edit.parameter)}
         case Offset():
             parameter = "offset"
         case None:

@@ -23,12 +23,12 @@ _SEEN = 0.5  # a key counts as seen from this gain on
 class KeyGains(Fit):
     """A factor on each key's weight in each row, for all heads alike. One more key stands for slots of zeros."""
 
-    healthy: tuple[Tensor | None, ...]  # for each call, rows x (keys + 1); None for a call that is left alone
+    healthy: tuple[Tensor, ...]  # for each call, rows x (keys + 1)
 
     @classmethod
-    def of(cls, module: Any, calls: list[AttentionCall | None]) -> "KeyGains":
-        healthy = tuple(None if call is None else torch.nn.functional.pad(_visible(call), (0, 1)) for call in calls)
-        return cls(Spot(module), torch.cat([gains.flatten() for gains in healthy if gains is not None]), healthy)
+    def of(cls, module: Any, calls: list[AttentionCall]) -> "KeyGains":
+        healthy = tuple(torch.nn.functional.pad(_visible(call), (0, 1)) for call in calls)
+        return cls(Spot(module), torch.cat([gains.flatten() for gains in healthy]), healthy)
 
     @contextmanager
     def applied(self, model: Model, is_inside: Callable[[], bool]) -> Iterator[None]:
@@ -45,18 +45,17 @@ class KeyGains(Fit):
     def in_words(self, site: str, head: int | None) -> str:
         counts = torch.zeros(3, dtype=torch.long)
         for gains, healthy in zip(self._by_call(), self.healthy, strict=True):
-            if gains is not None and healthy is not None:
-                # Only the ratios within a row count.
-                is_seen = gains > _SEEN * (gains * healthy).sum(-1, keepdim=True) / healthy.sum(-1, keepdim=True)
-                added, lost = is_seen & (healthy == 0), ~is_seen & (healthy == 1)
-                counts += torch.stack([added[:, :-1].any(-1), lost.any(-1), added[:, -1]]).sum(-1)
+            # Only the ratios within a row count.
+            is_seen = gains > _SEEN * (gains * healthy).sum(-1, keepdim=True) / healthy.sum(-1, keepdim=True)
+            added, lost = is_seen & (healthy == 0), ~is_seen & (healthy == 1)
+            counts += torch.stack([added[:, :-1].any(-1), lost.any(-1), added[:, -1]]).sum(-1)
         ways = ("see keys that the mask hides", "miss keys", "also attend to slots of zeros")
         found = ", ".join(f"{rows} {way}" for rows, way in zip(counts.tolist(), ways, strict=True) if rows)
         return f"the rows of `{site}` weigh their keys otherwise" + (f" ({found})" if found else "")
 
-    def _by_call(self) -> list[Tensor | None]:
-        parts = self.values.split([0 if gains is None else gains.numel() for gains in self.healthy])
-        return [None if gains is None else part.view_as(gains) for part, gains in zip(parts, self.healthy, strict=True)]
+    def _by_call(self) -> list[Tensor]:
+        parts = self.values.split([gains.numel() for gains in self.healthy])
+        return [part.view_as(gains) for part, gains in zip(parts, self.healthy, strict=True)]
 
 
 def _visible(call: AttentionCall) -> Tensor:

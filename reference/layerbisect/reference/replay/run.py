@@ -52,6 +52,7 @@ class Stage:
     course: Course
     trace: Trace
     is_inside: bool = False  # whether a replay is now between its step's two taps
+    is_decoding: bool = False  # whether it is now in a decode step
     # What the tower and the projector gave. Many replays of a text step share it.
     vision_outputs: OrderedDict[Hashable, dict[Any, list[Any]]] = field(default_factory=OrderedDict)
 
@@ -77,7 +78,7 @@ class Stage:
             with ExitStack() as stack:
                 return _Replay(self, plan, taps, stack).run(chosen, mistakes, draw, choices)
         finally:
-            self.is_inside = False
+            self.is_inside = self.is_decoding = False
 
 
 class _Replay:
@@ -155,7 +156,7 @@ class _Replay:
             number = next(numbers)
             tap, was_inside = taps[number % len(taps)], stage.is_inside
             # An earlier layer that makes a side input is a part of the step, too.
-            stage.is_inside = tap in self.plan.layers
+            stage.is_inside, stage.is_decoding = tap in self.plan.layers, self.calls.decoding
             if tap in self.running:
                 output = forward(*args, **kwargs)
             else:

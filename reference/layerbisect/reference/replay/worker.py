@@ -19,6 +19,7 @@ from .dumps import Dump
 from .gains import GainFitter
 from .hypotheses import Hypotheses
 from .noise import Draw
+from .optimiser import Optimiser
 from .plan import is_of_pictures
 from .prompts import Course, courses
 from .quantisers import Quantiser
@@ -28,7 +29,7 @@ from .steps import Step, Truth, tap_of_plan
 from .trace import trace
 from .weights import Weights
 
-PROTOCOL = 2
+PROTOCOL = 3
 # The interpreter, the weights outside the layers and a replay's own tensors need the rest of --weight-budget.
 _SHARE_FOR_LAYERS = 1 / 3
 
@@ -97,7 +98,7 @@ class Worker:
                     return {"hypotheses": self.hypotheses.of(step)}
                 mistakes = self.hypotheses.mistakes(tuple(request["mistakes"]))
                 if request["ask"] == "gains":
-                    found, rows = GainFitter(step, mistakes, request["rows"]).best(request["pattern"])
+                    found, rows = GainFitter(Optimiser(step, mistakes, request["rows"])).best(request["pattern"])
                     return {"gains": found | self._matrix(rows)}
                 if request["ask"] == "first_rows":
                     return self._matrix(step.first_rows(mistakes, request["rows"]))

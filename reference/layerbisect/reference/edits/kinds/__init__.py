@@ -13,6 +13,7 @@ from . import (
     expressions,
     indexing,
     inputs,
+    kernels,
     layouts,
     lines,
     modules,
@@ -39,6 +40,7 @@ _DERIVED = (
     weights,
     layouts,
     shards,
+    kernels,
 )
 OFFERS = [part.offer for part in _DERIVED]
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {

@@ -36,6 +36,14 @@ _PERMUTED = Wording(
     "Leave the rows of the query and key weights in the checkpoint's order, or change the rope to match.",
 )
 _PERMUTATIONS = ("halves-to-neighbours", "neighbours-to-halves")
+_KEYS_MISCOUNTED = Wording(
+    "keys-permuted-by-query-heads",
+    Plainness.WEIGHT + 5,
+    "has GGUF's permutation of the key matrix of {site} {value} with the number of query heads",
+    "Permute the rows of the key matrix by the number of key-value heads.",
+    is_rare=True,
+)
+_DIRECTIONS = ("done", "undone")
 _QUERY_OR_KEY = re.compile(r"w?[qk](_proj)?|query|key")
 
 
@@ -48,6 +56,8 @@ def offer(offers: Offers) -> None:
                 _offer_fused(offers, module, name, weight, head_width(parent))
         if module in offers.trace.attention and head_width(module) and _queries_and_keys(module):
             offers.add(_PERMUTED, module, "", Choice(_PERMUTATIONS))
+            if _grouped_keys(module):
+                offers.add(_KEYS_MISCOUNTED, module, "", Choice(_DIRECTIONS))
 
 
 def _offer_fused(offers: Offers, module: Any, name: str, weight: Tensor, head: int | None) -> None:
@@ -73,6 +83,16 @@ def head_width(attention: Any) -> int | None:
 
 def _queries_and_keys(attention: Any) -> list[Any]:
     return [child for name, child in attention.named_children() if _QUERY_OR_KEY.fullmatch(name)]
+
+
+def _grouped_keys(attention: Any) -> tuple[Any, int, int] | None:
+    """The key projection and the numbers of query and of key heads, if its rows split evenly by either."""
+    width, projections = head_width(attention), _queries_and_keys(attention)
+    if not width or len(projections) != 2 or not all(isinstance(each, nn.Linear) for each in projections):
+        return None
+    key, query = sorted(projections, key=lambda each: each.out_features)
+    heads, key_heads = query.out_features // width, key.out_features // width
+    return (key, heads, key_heads) if key_heads < heads and key.out_features % (2 * heads) == 0 else None
 
 
 def reorder(patches: Patches, module: Any, name: str, order: Callable[[Tensor], Tensor]) -> None:
@@ -115,9 +135,22 @@ def _permute_heads(patches: Patches, fault: Fault) -> None:
             reorder(patches, projection, "weight", partial(lambda shape, channels: channels.view(shape).mT, shape))
 
 
+def _miscount_keys(patches: Patches, fault: Fault) -> None:
+    def there_and_back(there: int, back: int, channels: Tensor) -> Tensor:
+        return channels.view(there, 2, -1).mT.reshape(back, -1, 2).mT
+
+    is_done = fault.choice(_DIRECTIONS) == _DIRECTIONS[0]
+    for attention in patches.places.find(fault, fault.target):
+        if (found := _grouped_keys(attention)) is None:
+            raise fault.error(f"{fault.target!r} is no attention with a key matrix of fewer heads than its queries")
+        key, *counts = found
+        reorder(patches, key, "weight", partial(there_and_back, *(counts if is_done else reversed(counts))))
+
+
 MAKERS = {
     _SWAPPED.kind: _swap_halves,
     _AS_INTERLEAVED.kind: _regroup,
     _AS_BLOCKS.kind: _regroup,
     _PERMUTED.kind: _permute_heads,
+    _KEYS_MISCOUNTED.kind: _miscount_keys,
 }

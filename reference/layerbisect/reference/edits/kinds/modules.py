@@ -134,7 +134,7 @@ def _first(output: Any) -> Any:
     return output[0] if isinstance(output, tuple) and output else output
 
 
-def _edit_output(patches: Patches, fault: Fault, edit: Callable[[Any, Tensor, Tensor], Tensor]) -> None:
+def edit_output(patches: Patches, fault: Fault, edit: Callable[[Any, Tensor, Tensor], Tensor]) -> None:
     """`edit(module, input, output)` gives the module's first output. It still runs, since it may fill a cache."""
 
     def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,22 +149,22 @@ def _edit_output(patches: Patches, fault: Fault, edit: Callable[[Any, Tensor, Te
 
 def _skip(patches: Patches, fault: Fault) -> None:
     fault.no_value()
-    _edit_output(patches, fault, lambda _, given, output: given.to(output.dtype, copy=True))
+    edit_output(patches, fault, lambda _, given, output: given.to(output.dtype, copy=True))
 
 
 def _drop(patches: Patches, fault: Fault) -> None:
     fault.no_value()
-    _edit_output(patches, fault, lambda _, __, output: torch.zeros_like(output))
+    edit_output(patches, fault, lambda _, __, output: torch.zeros_like(output))
 
 
 def _scale(patches: Patches, fault: Fault) -> None:
     factor = fault.number()
-    _edit_output(patches, fault, lambda _, __, output: output * factor)
+    edit_output(patches, fault, lambda _, __, output: output * factor)
 
 
 def _activate(patches: Patches, fault: Fault) -> None:
     function = FUNCTIONS[fault.choice(ACTIVATIONS)]
-    _edit_output(patches, fault, lambda _, given, __: function(given))
+    edit_output(patches, fault, lambda _, given, __: function(given))
 
 
 def _repeat(patches: Patches, fault: Fault) -> None:
@@ -210,7 +210,7 @@ def normalise_in_pieces(patches: Patches, fault: Fault, piece_of: Callable[[int]
             wrong = squares.unflatten(-1, (-1, width)).mean(-1).repeat_interleave(width, -1)
         return (output * ((squares.mean(-1, keepdim=True) + epsilon) / (wrong + epsilon)).sqrt()).to(output.dtype)
 
-    _edit_output(patches, fault, edit)
+    edit_output(patches, fault, edit)
 
 
 def _set_attribute(patches: Patches, fault: Fault) -> None:
