@@ -44,10 +44,6 @@ class Case:
         return self.folder.with_name("reference")
 
     @property
-    def precisions(self) -> tuple[str, ...]:
-        return PRECISIONS if self.bug and self.bug.held_out else ("bf16", "q4")
-
-    @property
     def is_made(self) -> bool:
         return (self.folder / "truth.json").exists()
 

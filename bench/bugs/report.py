@@ -20,8 +20,8 @@ the search was first finished. It has since gained edits and rules for some of t
 [Accuracy](accuracy.md#a-bug-that-it-has-never-seen) gives their score on first sight.
 
 Each port runs a prompt of 50 to 90 tokens, with a picture if it takes one, and {steps} decode steps: in torch's bf16
-kernels, and with 4-bit weights. `q4` rounds as Q4_1 does, which `--explain` [recognises](explain.md#precision). The
-held-out bugs also run as `q4-searched`, which fits each block's range as the K-quants do, and is not recognised. A port
+kernels, and with 4-bit weights. `q4` rounds as Q4_1 does, which `--explain` [recognises](explain.md#precision).
+`q4-searched` fits each block's range as the K-quants do, and is not recognised. A port
 dumps its inputs, each layer's output, `final_norm` and `argmax`, and `probe --explain` is told only the precision. A
 crash or a timeout is a miss.
 
@@ -87,8 +87,7 @@ def page(results: Sequence[Result]) -> str:
         own = [each for each in results if each.case.name == name]
         kind = bug.kind + ", held out" * bug.held_out
         cells = [f"[{bug.name}]({bug.link}): {bug.summary}", f"`{bug.model}`", kind, f"{own[0].truth.error:.2%}"]
-        outcomes = {each.precision: _outcome(each) for each in own}
-        lines.append(f"| {' | '.join([*cells, *(outcomes.get(low, '') for low in PRECISIONS)])} |")
+        lines.append(f"| {' | '.join([*cells, *map(_outcome, own)])} |")
     return "\n".join(lines) + "\n"
 
 

@@ -1,1 +1,1 @@
-"""Bugs written after the search was first finished, and reported apart. The registry finds every module here."""
+"""Bugs written without a look at the search, and reported apart. The registry finds every module here."""

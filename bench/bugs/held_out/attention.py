@@ -1,58 +1,43 @@
-"""Masks, heads and their norms."""
+"""Scores, masks and heads."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..patcher import Patcher, is_decode
+from ..patcher import Patcher
 from ..registry import model_bug
 
 
-@model_bug("deepseek_v2", "https://github.com/lablup/mlxcel/pull/998")
-def prefill_not_causal(port: Patcher) -> None:
-    """The prefill is given no mask and builds none, so each row also sees the rows after it."""
-    _mask_prefill(port, torch.zeros(port.prompt_rows, port.prompt_rows))
+@model_bug("qwen3_moe", "https://github.com/paiml/aprender/pull/1228")
+def qk_norm_skipped(port: Patcher) -> None:
+    """The code for the model with experts lacks the norms of queries and keys, which the dense model's code has."""
+    for norm in port.each("self_attn.q_norm") + port.each("self_attn.k_norm"):
+        port.set(norm, "forward", lambda heads: heads)
 
 
-@model_bug("gpt_oss", "https://github.com/sgl-project/sglang/pull/30050")
-def prefill_without_window(port: Patcher) -> None:
-    """The prefill's mask ignores the window's size, so the sliding layers see the whole prompt."""
-    _mask_prefill(port, torch.full((port.prompt_rows, port.prompt_rows), -torch.inf).triu(1))
+@model_bug("cohere2", "https://github.com/ROCm/ATOM/pull/1908")
+def global_layers_inherit_window(port: Patcher) -> None:
+    """The global layers are given no window of their own, and so fall back on that of the sliding layers."""
 
-
-@model_bug("qwen3_5_text", "https://github.com/llmmanorg/llmman/pull/16")
-def query_and_gate_split_flat(port: Patcher) -> None:
-    """The query matrix's output is split into all queries and all gates, though each head has its own pair."""
-
-    def flat(right: Any, hidden: Tensor) -> Any:
-        return right(hidden).unflatten(-1, (2, port.config.num_attention_heads, -1)).transpose(-3, -2).flatten(-3)
-
-    for projection in port.each("self_attn.q_proj"):
-        port.wrap(projection, flat)
-
-
-@model_bug("hunyuan_v1_dense", "https://github.com/vllm-project/vllm-metal/issues/660")
-def qk_norm_before_rope(port: Patcher) -> None:
-    """Queries and keys are normalised and then rotated, as in Qwen3, where the model rotates them first."""
-
-    def normalise_early(attention: Any, projection: Any, name: str) -> None:
-        norm, head = getattr(attention, name), (-1, attention.head_dim)
-        port.wrap(projection, lambda right, hidden: norm(right(hidden).unflatten(-1, head)).flatten(-2))
-        port.set(attention, name, nn.Identity())
+    def windowed(right: Any, hidden_states: Tensor, cache: Any, **others: Any) -> Any:
+        past = cache.get_seq_length(right.__self__.layer_idx)
+        keys = torch.arange(past + hidden_states.shape[1])
+        distances = keys[past:, None] - keys
+        unseen = (distances < 0) | (distances >= port.config.sliding_window)
+        mask = hidden_states.new_zeros(1, 1, *unseen.shape).masked_fill(unseen, -torch.inf)
+        return right(hidden_states, cache=cache, **others | {"attention_mask": mask})
 
     for attention in port.each("self_attn"):
-        normalise_early(attention, attention.q_proj, "query_layernorm")
-        normalise_early(attention, attention.k_proj, "key_layernorm")
+        if attention.sliding_window is None:
+            port.wrap(attention, windowed)
 
 
-def _mask_prefill(port: Patcher, mask: Tensor) -> None:
-    """`mask` is added to the scores of every layer, in place of the layer's own."""
-
-    def masked(right: Any, hidden_states: Tensor, **others: Any) -> Any:
-        if not is_decode(hidden_states):
-            others["attention_mask"] = mask[None, None].to(hidden_states.dtype)
-        return right(hidden_states, **others)
-
-    for attention in port.each("self_attn"):
-        port.wrap(attention, masked)
+@model_bug("qwen3_5_text", "https://github.com/ohdearquant/lattice/pull/427")
+def delta_gates_by_key_head(port: Patcher) -> None:
+    """The delta rule's decay and write strength are looked up by key head, though each value head has its own."""
+    values, keys = port.config.linear_num_value_heads, port.config.linear_num_key_heads
+    key_heads = torch.arange(values) // (values // keys)
+    for mixer in port.each("linear_attn"):
+        for weight in (mixer.A_log, mixer.dt_bias, mixer.in_proj_a.weight, mixer.in_proj_b.weight):
+            port.edit(weight, lambda heads: heads[key_heads])

@@ -1,97 +1,121 @@
-"""Caches, dispatch and packed weights."""
+"""Softmaxes, strides, caches, dispatch and scales."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..patcher import Patcher, is_decode
 from ..registry import Place, kernel_bug
+from ..reported.kernels import _ATTENTION, _MLP, _wrap_attention_kernel
 
-_MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-_ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
-_Q4_0_BLOCK = 32
+_NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
 
 
-@kernel_bug("smollm3", "https://github.com/Pushkinist/rMLX/pull/238")
-def cache_frozen_after_prefill(port: Patcher) -> Place:
-    """The cache grows only in the prefill, so the keys and values of decode steps are silently dropped."""
+@kernel_bug("qwen2", "https://github.com/paiml/aprender/issues/2753")
+def online_softmax_never_rescaled(port: Patcher) -> Place:
+    """The decode kernel's running softmax never shrinks what it has summed when it meets a greater score."""
 
-    def frozen(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **others: Any) -> Any:
-        return right(module, query, key[:, :, : port.prompt_rows], value[:, :, : port.prompt_rows], None, **others)
+    def stale(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **others: Any) -> Any:
+        if is_decode(query):
+            scores = query @ key.repeat_interleave(module.num_key_value_groups, 1).mT * module.scaling
+            mask = -scores.cummax(-1).values
+        return right(module, query, key, value, mask, **others)
 
-    _wrap_attention_kernel(port, frozen)
+    _wrap_attention_kernel(port, stale)
     return Place(["self_attn"], decode_only=True)
 
 
-@kernel_bug("qwen3", "https://github.com/GeeeekExplorer/nano-vllm/pull/213")
-def chunk_reads_unwritten_keys(port: Patcher) -> Place:
-    """Each chunk of a prefill is told that the whole prompt is cached, and so reads slots that nothing has written."""
-    chunk = port.draw.randint(12, 45)
+@kernel_bug("gpt_oss", "https://github.com/ROCm/rocm-libraries/issues/12227")
+def sink_counted_by_two_splits(port: Patcher) -> Place:
+    """Where the window masks a decode step's first split of keys, both that split and the next count the sink."""
+    layers = [index for index, kind in enumerate(port.config.layer_types) if kind == "sliding_attention"]
 
-    def overlong(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **others: Any) -> Any:
-        length, outputs = key.shape[2], []
-        end = length - query.shape[2]
-        for rows in query.split(chunk, 2):
-            count = rows.shape[2]
-            end += count
-            written = (nn.functional.pad(each[:, :, :end], (0, 0, 0, length - end)) for each in (key, value))
-            mask = query.new_full((1, 1, count, length), -torch.inf).triu(length - count + 1)  # aligned at its end
-            outputs.append(right(module, rows, *written, mask, **others)[0])
-        return torch.cat(outputs, 1), None
+    def twice(right: Any, module: Any, query: Tensor, *args: Any, **others: Any) -> Any:
+        output, weights = right(module, query, *args, **others)
+        if is_decode(query) and module.layer_idx in layers:
+            sink_share = 1 - weights.float().sum(-1, keepdim=True).transpose(1, 2)
+            output = (output / (1 + sink_share)).type_as(output)
+        return output, weights
 
-    _wrap_attention_kernel(port, overlong)
-    return Place(["self_attn"])
+    _wrap_attention_kernel(port, twice)
+    return Place(["self_attn"], layers, decode_only=True)
 
 
-@kernel_bug("glm4_moe", "https://github.com/vllm-project/vllm-xpu-kernels/issues/453")
-def dispatch_keeps_first_row(port: Patcher) -> Place:
-    """The kernel that sorts rows by expert writes only the first row's index, so no other row reaches an expert."""
+@kernel_bug("phi3", "https://github.com/huggingface/kernels-community/issues/106")
+def activation_ignores_row_stride(port: Patcher) -> Place:
+    """The activation's kernel reads the gate's half of a fused output as if its rows lay end to end."""
 
-    def first_only(right: Any, *args: Tensor) -> Any:
-        output = right(*args)
-        output[1:] = 0
-        return output
+    def contiguous(right: Any, gate: Tensor) -> Any:
+        return right(gate.as_strided((gate.numel(),), (1,)).view(gate.shape))
 
-    for experts in port.each(site := "mlp.experts"):
-        port.wrap(experts, first_only)
+    for activation in port.each(site := "mlp.activation_fn"):
+        port.wrap(activation, contiguous)
     return Place([site], first_row=1)
 
 
-@kernel_bug("cohere2", "https://github.com/kekzl/imp/pull/722")
-def nibbles_read_interleaved(port: Patcher) -> Place:
-    """The Q4_0 kernel for one row takes a byte's nibbles as neighbours, though they are half a block apart."""
+@kernel_bug("deepseek_v2", "https://github.com/vllm-project/vllm/pull/17091")
+def rope_ignores_head_stride(port: Patcher) -> Place:
+    """The rope's kernel turns a slice of each query head in place, and takes the slices to lie end to end."""
 
-    def interleaved(right: Any, hidden: Tensor) -> Any:
-        if is_decode(hidden):
-            hidden = hidden.unflatten(-1, (-1, _Q4_0_BLOCK // 2, 2)).mT.flatten(-3)
-        return right(hidden)
+    def contiguous(right: Any, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        batch_stride, _, row_stride, _ = query.stride()
+        misread = query.as_strided(query.shape, (batch_stride, query.shape[-1], row_stride, 1))
+        turned, key = right(misread, key, angles)
+        misread.copy_(turned)
+        return query, key
+
+    port.wrap(port.code, contiguous, "apply_rotary_emb")
+    return Place(["self_attn"], first_row=1)  # row 0 isn't turned
+
+
+@kernel_bug("llama", "https://github.com/tenstorrent/tt-metal/issues/54742")
+def cache_write_misses_next_head(port: Patcher) -> Place:
+    """A core that fills the cache past a head's end stays in that head, so the next head's first slots stay empty."""
+    lost = port.draw.randint(4, 40)
+
+    def holed(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **others: Any) -> Any:
+        key, value = key.clone(), value.clone()
+        key[:, 1:, :lost] = value[:, 1:, :lost] = 0
+        return right(module, query, key, value, *args, **others)
+
+    _wrap_attention_kernel(port, holed)
+    return Place(["self_attn"])
+
+
+@kernel_bug("mamba2", "https://github.com/1bit-MONSTER/1bit-MONSTER/issues/1154")
+def decode_norm_without_weight(port: Patcher) -> Place:
+    """Mamba's decode kernel is never passed the gated norm's weight, and uses ones."""
+
+    def unweighted(right: Any, hidden: Tensor, gate: Tensor) -> Any:
+        output = right(hidden, gate)
+        return output / right.__self__.weight if is_decode(gate) else output
+
+    for norm in port.each(site := "mixer.norm"):
+        port.wrap(norm, unweighted)
+    return Place([site], decode_only=True)
+
+
+@kernel_bug("mixtral", "https://github.com/vcruz305/vllm-exl3/issues/2")
+def expert_choices_read_flat(port: Patcher) -> Place:
+    """The experts' kernel indexes a flattened list of choices by row, so each row gets one expert, mostly another's."""
+
+    def flat(right: Any, hidden: Tensor, *routing: Tensor) -> Any:
+        return right(hidden, *(each.flatten()[: len(hidden), None] for each in routing))
+
+    for experts in port.each(site := "mlp.experts"):
+        port.wrap(experts, flat)
+    return Place([site])
+
+
+@kernel_bug("mistral", "https://github.com/ml-explore/mlx/issues/3550")
+def one_row_drops_global_scale(port: Patcher) -> Place:
+    """The NVFP4 kernel for one row applies the blocks' scales and leaves out that of the whole matrix."""
+
+    def unscaled(right: Any, hidden: Tensor) -> Any:
+        output = right(hidden)
+        return output * (_NVFP4_RANGE / right.__self__.weight.abs().max()) if is_decode(hidden) else output
 
     for matrix in port.each(site := port.draw.choice(_ATTENTION + _MLP), layers := port.some_layers()):
-        port.wrap(matrix, interleaved)
+        port.wrap(matrix, unscaled)
     return Place([site], layers, decode_only=True)
-
-
-@kernel_bug("ernie4_5", "https://github.com/vllm-project/vllm/pull/38966")
-def zero_point_off_by_one(port: Patcher) -> Place:
-    """GPTQ v2's zero points are read as v1's, which lowers every quantised weight by its group's scale."""
-    group = 2 ** port.draw.randint(5, 7)
-
-    def lowered(weight: Tensor) -> Tensor:
-        groups = weight.unflatten(-1, (-1, group))
-        return torch.flatten(groups - groups.abs().amax(-1, keepdim=True) * 2 / 15, -2)
-
-    for site in _MLP:
-        for matrix in port.each(site):
-            port.edit(matrix.weight, lowered)
-    return Place(_MLP)
-
-
-def _wrap_attention_kernel(port: Patcher, wrong: Callable[..., Any]) -> None:
-    """Calls `wrong` in place of the kernel that the config chooses, with that kernel as its first argument."""
-
-    def choose(right: Any, *choice: Any) -> Any:
-        return lambda *args, **others: wrong(right(*choice), *args, **others)
-
-    port.wrap(port.code.ALL_ATTENTION_FUNCTIONS, choose, "get_interface")

@@ -1,52 +1,67 @@
-"""Ropes."""
+"""Ropes and position ids."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..patcher import Patcher
-from ..registry import GRANITE, model_bug
+from ..registry import model_bug
 
 
-@model_bug("olmo3", "https://github.com/huggingface/transformers/pull/45945")
-def yarn_in_sliding_layers(port: Patcher) -> None:
-    """Every layer gets the scaled rope, which is meant for those with full attention alone."""
-    port.wrap(port.decoder.rotary_emb, lambda right, hidden, positions, _: right(hidden, positions, "full_attention"))
+@model_bug("smollm3", "https://github.com/pytorch/executorch/issues/22043")
+def rope_in_every_layer(port: Patcher) -> None:
+    """The layers that should have no rope are rotated like the others."""
+    for attention in port.each("self_attn"):
+        port.set(attention, "use_rope", True)
 
 
-@model_bug("phi3", "https://github.com/lablup/mlxcel/issues/1358")
-def long_factors_always(port: Patcher) -> None:
-    """LongRoPE's frequencies come from `long_factor` even where the prompt is short."""
-    rope = port.config.rope_parameters
-    ratios = torch.tensor(rope["short_factor"]) / torch.tensor(rope["long_factor"])
-    for table in (port.decoder.rotary_emb.inv_freq, port.decoder.rotary_emb.original_inv_freq):
-        port.edit(table, lambda frequencies: frequencies * ratios)
+@model_bug("gemma4", "https://github.com/aws-neuron/neuronx-distributed-inference/pull/106")
+def proportional_rope_as_partial(port: Patcher) -> None:
+    """The global layers' proportional rope is built as a partial one, over a run of channels at the head's start."""
+    rope = port.config.rope_parameters["full_attention"]
+    head = 2 * len(port.decoder.rotary_emb.full_attention_inv_freq)
+    width = int(head * rope["partial_rotary_factor"])
+    frequencies = rope["rope_theta"] ** -(torch.arange(0, width, 2) / width)
+
+    def narrow_table(right: Any, hidden: Tensor, positions: Tensor, layer_type: str) -> Any:
+        if layer_type != "full_attention":
+            return right(hidden, positions, layer_type)
+        angles = (positions[..., None] * frequencies).tile(2)
+        return angles.cos().type_as(hidden), angles.sin().type_as(hidden)
+
+    def partial(right: Any, x: Tensor, cos: Tensor, sin: Tensor, **others: Any) -> Tensor:  # the tower passes `x=`
+        turned = cos.shape[-1]
+        return torch.cat([right(x[..., :turned], cos, sin, **others), x[..., turned:]], -1)
+
+    port.wrap(port.decoder.rotary_emb, narrow_table)
+    port.wrap(port.code, partial, "apply_rotary_pos_emb")
 
 
-@model_bug("phi", "https://github.com/vllm-project/vllm/pull/9503")
-def rope_base_not_read(port: Patcher) -> None:
-    """The rope's base is a constant of the port's, not the config's `rope_theta`."""
-    ratio, table = port.draw.uniform(2, 60), port.decoder.rotary_emb.inv_freq
-    port.edit(table, lambda frequencies: frequencies * ratio ** (torch.arange(len(table)) / len(table)))
+@model_bug("ministral3", "https://github.com/sgl-project/sglang/pull/22711")
+def yarn_mscale_not_cancelled(port: Patcher) -> None:
+    """YaRN scales the cosines and sines by its usual factor, which the config's `mscale_all_dim` should cancel."""
+    port.set(port.decoder.rotary_emb, "attention_scaling", 1 + 0.1 * math.log(port.config.rope_parameters["factor"]))
 
 
-@model_bug("hunyuan_vl", "https://github.com/vllm-project/vllm/pull/29425")
-def image_heights_zeroed(port: Patcher) -> None:
-    """The positions of image rows have their height set to 0, where their time should be."""
+@model_bug("qwen3_vl", "https://github.com/ml-explore/mlx-lm/pull/1768")
+def image_positions_in_a_line(port: Patcher) -> None:
+    """Image rows are counted one after another, like text, and get no time, height and width."""
 
-    def level(right: Any, *args: Any, **others: Any) -> Tensor:
-        widths, heights = right(*args, **others)
-        return torch.stack([widths, torch.zeros_like(heights)])
+    def counted(right: Any, *args: Any, **others: Any) -> tuple[Tensor, Tensor]:
+        positions, offsets = right(*args, **others)
+        return torch.arange(positions.shape[-1]).expand_as(positions), torch.zeros_like(offsets)
 
-    port.wrap(port.model.model, level, "get_vision_position_ids")
+    port.wrap(port.model.model, counted, "get_rope_index")
 
 
-@model_bug(GRANITE, "https://github.com/ggml-org/llama.cpp/pull/7481")
-def rope_pairs_neighbours(port: Patcher) -> None:
-    """The rope pairs neighbouring channels, though q and k are laid out for pairs half a head apart."""
+@model_bug("qwen2_vl", "https://github.com/Blaizzy/mlx-vlm/pull/1621")
+def mrope_offset_not_saved(port: Patcher) -> None:
+    """The prefill doesn't save how many fewer positions than rows a picture takes, so decode steps lie too far on."""
 
-    def neighbours(right: Any, query: Tensor, key: Tensor, *angles: Tensor) -> Any:
-        return right(*(torch.cat([heads[..., ::2], heads[..., 1::2]], -1) for heads in (query, key)), *angles)
+    def forgetful(right: Any, *args: Any, **others: Any) -> tuple[Tensor, Tensor]:
+        positions, offsets = right(*args, **others)
+        return positions, torch.zeros_like(offsets)
 
-    port.wrap(port.code, neighbours, "apply_rotary_pos_emb")
+    port.wrap(port.model.model, forgetful, "get_rope_index")
