@@ -1,7 +1,8 @@
 //! Finds the mistakes that reproduce a port's error.
 //!
-//! `order` picks the steps, `group` searches some of them together, at first on their `first_rows`, `guesses` and `fit` find each hypothesis's value,
-//! `extent` finds the layers of one that was proved, and `pin` says what it can where none was.
+//! `order` picks the steps, `group` searches some of them together, at first on their `first_rows`, `guesses` and `fit`
+//! find each hypothesis's value, `extent` finds the layers of one that was proved, and `pin` says what it can where
+//! none was.
 
 mod extent;
 mod first_rows;
