@@ -134,6 +134,10 @@ impl Synthetic {
         self.steps.iter_mut().for_each(|step| step.cost = 1e10);
     }
 
+    pub fn make_decoding(&mut self) {
+        self.steps.iter_mut().for_each(|step| step.to.decode = true);
+    }
+
     fn exact(&self, step: usize, mistakes: &Candidates) -> Option<Matrix> {
         let mut output = self.healthy[step].clone();
         for mistake in &mistakes.0 {

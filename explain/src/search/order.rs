@@ -157,9 +157,7 @@ impl<'a> Search<'a> {
         for mut group in kinds {
             group.retain(|step| steps.contains(step));
             let first = group[0];
-            group.truncate(
-                self.screening().group_size(residuals.step(first), || residuals.replays.hypotheses(&[first]).len()),
-            );
+            group.truncate(self.screening().group_size(residuals.step(first), || self.common_hypotheses(first)));
             if !group.is_empty() {
                 self.search(&group, false);
             }
@@ -170,12 +168,17 @@ impl<'a> Search<'a> {
         steps.sort_by(|&a, &b| level(b).total_cmp(&level(a)));
         let start = residuals.replays.spent();
         for step in steps {
-            let hypotheses = || residuals.replays.hypotheses(&[self.found.peers(residuals, step)[0]]).len();
+            let hypotheses = || self.common_hypotheses(self.found.peers(residuals, step)[0]);
             if self.screening().allows_single_step(residuals.replays.spent() - start, residuals.step(step), hypotheses)
             {
                 self.search(&[step], false);
             }
         }
+    }
+
+    /// How many are tried on a step that seems healthy.
+    fn common_hypotheses(&self, step: usize) -> usize {
+        self.residuals.replays.hypotheses(&[step]).iter().filter(|scoped| !scoped.hypothesis.traits.is_rare).count()
     }
 
     fn screening(&self) -> Screening {
@@ -225,6 +228,7 @@ impl<'a> Search<'a> {
     }
 
     /// This comes last: until then the mistake is taken out like any other, or the search would find it over and over.
+    /// Those that are left may have fitted only beside a faint one, so they are judged again without it.
     fn set_faint_findings_aside(&mut self) {
         let (residuals, all, examined) = (self.residuals, self.found.mistakes(), &self.found.examined);
         let is_faint = |Finding { candidate, steps }: &mut Finding| {
@@ -234,6 +238,9 @@ impl<'a> Search<'a> {
             !candidate.hypothesis.traits.is_overflow && !stands()
         };
         let faint: Vec<Finding> = self.found.named.extract_if(.., is_faint).collect();
-        self.found.resemblance = faint.into_iter().next();
+        if let Some(first) = faint.into_iter().next() {
+            self.found.resemblance.get_or_insert(first);
+            self.set_faint_findings_aside();
+        }
     }
 }

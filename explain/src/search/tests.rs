@@ -71,6 +71,19 @@ fn two_planted_signatures_are_both_named() {
 }
 
 #[test]
+fn a_mistake_that_fits_only_beside_a_resemblance_is_not_named() {
+    let mut port = Synthetic::new(0, 3);
+    port.make_decoding();
+    let (faint, other) = (port.random("faint"), port.random("other") * 3.0);
+    port.plant(&(&faint * 37_f32.ln()), 0..3);
+    port.plant(&other, [0]);
+    port.add_scale(2.0, faint);
+    port.add(other);
+    let found = port.search();
+    assert!(found.named.is_empty() && found.resemblance.is_some());
+}
+
+#[test]
 fn a_look_alike_is_not_named() {
     for (seed, size) in (0..20).zip([3.0, 5.0, 10.0, 50.0].into_iter().cycle()) {
         let mut port = Synthetic::new(seed, 5);
