@@ -62,6 +62,23 @@ def test_a_state_that_the_prompt_never_hands_over_is_named(tiny, tmp_path):
     assert cause["reproduce"][-1] == "decode-cache-unfilled:layer:recurrent_states@1"
 
 
+def test_a_cache_that_stops_growing_after_the_prompt_is_named(tiny, tmp_path):
+    subject = Subject(tiny("granite").checkpoint, tmp_path, "--prompt", PROMPT[:20])  # so that each key counts
+    model, prompt_rows = subject.load(), len(subject.truth["ids"])
+
+    def see_the_prompt(_, args, kwargs):
+        rows = kwargs["hidden_states"]
+        if rows.shape[1] > 1:
+            return None
+        mask = rows.new_zeros(1, 1, 1, kwargs["cache"].get_seq_length(1) + 1)
+        mask[..., prompt_rows:] = -torch.inf
+        return args, kwargs | {"attention_mask": mask}
+
+    model.model.layers[1].self_attn.register_forward_pre_hook(see_the_prompt, with_kwargs=True)
+    [cause] = subject.explain(subject.dump(model, tmp_path / "ours"))["causes"]
+    assert cause["reproduce"][-1] == "decode-cache-frozen:layer@1"
+
+
 def test_a_forgotten_transposition_is_named(tiny, tmp_path):
     subject = tiny("mistral")
     model = subject.load()

@@ -1,6 +1,7 @@
 """What a layer keeps for the decode steps: keys, values, and the states of convolutions and recurrences."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from ..attention_calls import AttentionCall, AttentionCalls
 from ..edit import Fault, Plainness
 from ..offers import Offers, Wording
 from ..patches import Patches
@@ -16,6 +18,12 @@ _FIX = "Write the layer's `{name}` in the prompt and in each decode step, and re
 _LOST = Wording("decode-cache-lost", Plainness.MODULE, "starts each decode step with zeros for `{name}`", _FIX)
 _UNFILLED = Wording("decode-cache-unfilled", Plainness.MODULE, "keeps zeros for `{name}` after the prompt", _FIX)
 _STALE = Wording("decode-cache-stale", Plainness.MODULE, "does not write `{name}` in decode steps", _FIX)
+_FROZEN = Wording(
+    "decode-cache-frozen",
+    Plainness.MODULE,
+    "attends to the prompt alone in decode steps",
+    "Add each decode step's keys and values to the cache, and let its length grow.",
+)
 _STATES = ("keys", "values", "conv_states", "recurrent_states")
 
 # Is given a cache's entry for the layer, how many calls have used it, and the call that is about to.
@@ -32,6 +40,8 @@ def offer(offers: Offers) -> None:
                 offers.add(_LOST, layer, f":{name}", name=name)
                 offers.add(_UNFILLED, layer, f":{name}", name=name)
                 offers.add(_STALE, layer, f":{name}", name=name)
+        if _tensors(entry, "keys"):
+            offers.add(_FROZEN, layer)
         return call()
 
     with Patches(offers.trace.model) as patches:
@@ -90,4 +100,28 @@ def _make(patches: Patches, fault: Fault) -> None:
         _around_later_calls(patches, layer, around)
 
 
-MAKERS = {wording.kind: _make for wording in (_LOST, _UNFILLED, _STALE)}
+def _freeze(patches: Patches, fault: Fault) -> None:
+    fault.no_value()
+    if fault.target != "layer":
+        raise fault.error("wants the target `layer`")
+    hidden = 0
+
+    def count_steps(_: Any, uses: int, call: Callable[[], Any]) -> Any:
+        nonlocal hidden
+        hidden = uses
+        try:
+            return call()
+        finally:
+            hidden = 0
+
+    def hide_their_keys(call: AttentionCall) -> AttentionCall:
+        _, keys = call.rows()
+        return replace(call, mask=call.additive_mask(call.visible() & (keys < len(keys) - hidden))) if hidden else call
+
+    for layer in patches.places.find(fault, fault.target):
+        _around_later_calls(patches, layer, count_steps)
+        for module in layer.modules():
+            patches.part(AttentionCalls).edit(module, hide_their_keys)
+
+
+MAKERS = {wording.kind: _make for wording in (_LOST, _UNFILLED, _STALE)} | {_FROZEN.kind: _freeze}
