@@ -34,6 +34,7 @@ def make(runs: list[Run], seed: int) -> None:
         port = engines.load(_checkpoint(model), engine)
         for run in group:
             _make_port(run, port)
+        del port  # before the next is loaded, since two of Granite's may not fit
 
 
 def _engine_of(run: Run) -> tuple[str, str]:
