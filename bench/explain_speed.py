@@ -69,11 +69,12 @@ def granite(folder: Path) -> Iterator[Line]:
     from transformers import AutoModelForCausalLM
 
     case = Case(folder, GRANITE, 100)
+    # 0.125 is 1/sqrt(head_dim): the scale of a port that never reads the key.
     model = AutoModelForCausalLM.from_pretrained(case.model, dtype=torch.bfloat16, attention_multiplier=0.125)
     with torch.no_grad(), layerbisect.capture(model, case.ours):
         model(torch.tensor([case.ids]))
     del model
-    yield case.line("Granite 3.1 1B, 100 rows, layer taps, a derived cause", case.explain("config-value"), "2x")
+    yield case.line("Granite 3.1 1B, 100 rows, layer taps, a derived cause", case.explain("config-ignored"), "2x")
 
 
 def rows(folder: Path) -> Iterator[Line]:
