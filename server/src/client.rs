@@ -72,13 +72,14 @@ impl Client {
             "{wanted}, with no user, password or query; a key goes in {}",
             KEY_VARIABLES[0]
         );
-        let root = url.as_str().trim_end_matches('/');
-        let root = ["/completions", "/chat", "/v1"].iter().fold(root, |root, end| root.trim_end_matches(end));
+        let path =
+            ["/", "/completions", "/chat", "/v1"].iter().fold(url.path(), |path, end| path.trim_end_matches(end));
+        let root = url.origin().ascii_serialization() + path;
         let agent = ureq::builder().timeout(timeout).redirects(0).try_proxy_from_env(false).max_idle_connections(0);
-        Ok(Self { agent: agent.build(), root: root.into(), key: key()?, timeout, sent: AtomicUsize::new(0) })
+        Ok(Self { agent: agent.build(), root, key: key()?, timeout, sent: AtomicUsize::new(0) })
     }
 
-    pub fn url(&self) -> &str {
+    pub(crate) fn url(&self) -> &str {
         &self.root
     }
 
@@ -177,4 +178,16 @@ fn key() -> Result<Option<String>> {
     let is_plain = key.trim().bytes().all(|byte| byte.is_ascii_graphic());
     ensure!(is_plain, "{name} holds a character that no key has; set it again");
     Ok(Some(key.trim().into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_path_loses_the_ending_of_an_endpoint() {
+        let root = |url: &str| Client::new(url, Duration::from_secs(1)).unwrap().root;
+        assert_eq!(root("http://localhost:8080/llm/v1/chat/completions/"), "http://localhost:8080/llm");
+        assert_eq!(["http://chat", "http://v1/v1"].map(root), ["http://chat", "http://v1"]);
+    }
 }

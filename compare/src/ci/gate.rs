@@ -1,5 +1,6 @@
 //! The gate: whether enough rows choose the reference's next token, and whether those that did still do.
 
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -87,7 +88,7 @@ impl<'a> Gatekeeper<'a> {
     pub fn save_if_passed(&self, cases: &mut [Case]) -> Result<()> {
         let Some(path) = self.options.baseline.as_ref().filter(|_| self.options.update_baseline) else { return Ok(()) };
         if exit_code(cases) != 0 {
-            eprintln!("note: the baseline was not updated, since this run fails");
+            _ = writeln!(std::io::stderr(), "note: the baseline was not updated, since this run fails");
             return Ok(());
         }
         self.baseline.write(path)?;

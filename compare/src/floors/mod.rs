@@ -28,7 +28,7 @@ impl TapFloor {
         Self { text, image, after_image: text, source }
     }
 
-    fn map(self, change: impl Fn(Spread) -> Spread) -> Self {
+    pub(crate) fn map(self, change: impl Fn(Spread) -> Spread) -> Self {
         Self { text: change(self.text), image: change(self.image), after_image: change(self.after_image), ..self }
     }
 

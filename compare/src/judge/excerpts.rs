@@ -6,7 +6,7 @@ use super::rows;
 use crate::floors::{Floors, scaled};
 use crate::measure::Measured;
 use crate::metrics::View;
-use crate::{Pattern, Status, TapFloor, TapReport};
+use crate::{Pattern, Status, TapReport};
 
 /// Values are printed with four decimals.
 const PRINT_ROUNDING: f64 = 0.5e-4;
@@ -41,8 +41,7 @@ fn one(floors: Floors, tap: Tap, reference: &View, excerpt: &Excerpt, first: usi
         errors[first] = f32::INFINITY;
     }
     let own = floors.float_tap(tap);
-    let [text, image, after_image] = [own.text, own.image, own.after_image].map(|own| scaled(own, FEW_CHANNELS));
-    let report = rows::judge(floors, tap, &errors, TapFloor { text, image, after_image, ..own });
+    let report = rows::judge(floors, tap, &errors, own.map(|spread| scaled(spread, FEW_CHANNELS)));
     match wrong_sum(reference, excerpt, first, own.text.p90.max(own.image.p90)) {
         Some(detail) if report.status != Status::Diverged => {
             TapReport { onset: Some((first, Pattern::Uniform)), ..report.found(Status::Diverged, detail) }

@@ -57,6 +57,11 @@ impl Checkpoint {
         hub::commit_of(self.folder.as_deref()?)
     }
 
+    /// The revision, if the checkpoint was asked for by its id on the hub.
+    pub fn hub_revision(&self) -> Option<String> {
+        self.revision().filter(|_| Self::is_on_the_hub(&self.name))
+    }
+
     /// `None` for the built-in model.
     pub fn folder(&self) -> Option<&Path> {
         self.folder.as_deref()

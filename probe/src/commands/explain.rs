@@ -117,7 +117,7 @@ impl Explain<'_> {
 
     fn loading(&self, checkpoint: Checkpoint, manifest: Option<&Manifest>, is_ours: bool) -> Loading {
         Loading {
-            revision: checkpoint.revision().filter(|_| Checkpoint::is_on_the_hub(&checkpoint.name)),
+            revision: checkpoint.hub_revision(),
             model: checkpoint.name,
             weights: self.model.weights_like(manifest),
             reports_weights: !is_ours && !self.model.weights.is_empty(),

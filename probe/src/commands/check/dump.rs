@@ -138,7 +138,7 @@ impl<'a> Maker<'a> {
 /// The flags with which `reference` dumps every tap and decode step that the port has. `width` is the model's.
 fn like_the_port(ours: &Dump, width: usize) -> Vec<String> {
     let mut taps = String::from("--taps=layers");
-    if ours.taps().any(|tap| tap.site.is_branch()) {
+    if ours.taps().any(|tap| matches!(tap.site, Site::Layer(_, Part::Attn | Part::Mlp))) {
         taps += ",*.attn,*.mlp";
     }
     if ours.taps().any(|tap| tap.site == Site::Logits) {

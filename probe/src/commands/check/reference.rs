@@ -25,8 +25,7 @@ impl Scorer {
         bar.set_message("starting transformers");
         let mut process = Process::start("--scorer", "the reference is made by transformers")?;
         let mut flags = Vec::from_iter(Some(checkpoint.name.clone()).filter(|name| name != BUILT_IN));
-        let revision = checkpoint.revision().filter(|_| Checkpoint::is_on_the_hub(&checkpoint.name));
-        flags.extend(revision.map(|revision| format!("--revision={revision}")));
+        flags.extend(checkpoint.hub_revision().map(|revision| format!("--revision={revision}")));
         flags.extend(cli.model.weights.iter().map(|path| format!("--weights={}", path.display())));
         flags.extend(cli.model.downsample.iter().map(|mode| format!("--downsample={mode}")));
         flags.extend(cli.search.trust_remote_code.then(|| "--trust-remote-code".into()));
