@@ -104,7 +104,7 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn is_text(&self) -> bool {
+    pub(crate) fn is_text(&self) -> bool {
         self.to.site.is_per_token()
     }
 
@@ -163,12 +163,14 @@ pub enum Pattern {
     BlockGains,
     /// A term on each row of the output of a layer's attention or MLP, all within a few directions.
     Directions,
+    /// Any term on each row of the layer's first block. The terms show by their directions which block they come out of.
+    Origin,
 }
 
 impl Pattern {
     /// Whether its numbers belong to single rows, so that no other rows can test them.
     pub(crate) fn is_by_row(self) -> bool {
-        matches!(self, Self::RowGains | Self::KeyGains | Self::Directions)
+        matches!(self, Self::RowGains | Self::KeyGains | Self::Directions | Self::Origin)
     }
 }
 

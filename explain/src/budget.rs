@@ -31,9 +31,6 @@ pub const MOST_UNEXPLAINED: usize = 2;
 /// How many steps are searched together to break a tie.
 pub const TIE_BREAKING_STEPS: usize = 4;
 
-/// On how many of its steps a finding is tested row by row once more.
-pub const RETESTED_STEPS: usize = 3;
-
 /// In a step that looks healthy, values are refined only if the best first guess has this share of the z-score that a
 /// proof needs. Refining costs as much as the first look.
 pub const PROMISING_SHARE: f64 = 0.6;
@@ -57,7 +54,7 @@ pub const SHORTLIST: usize = 16;
 /// The first look at a costly step is at this many of the port's rows, and each later one at four times as many.
 const FEWEST_ROWS: usize = 16;
 
-/// A guess is dropped if it raises the loss of those first rows by this much. That is half as much error again as
+/// A guess is dropped if its loss on those first rows is this far above the least. That is half as much error again as
 /// rounding makes in each row, or three choices that rounding can't make.
 pub const REFUTING_LOSS: f64 = 8.0;
 

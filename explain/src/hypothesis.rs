@@ -139,6 +139,10 @@ pub struct Candidate {
 }
 
 impl Candidate {
+    pub fn new(hypothesis: Rc<Hypothesis>, setting: Setting, layers: Option<BTreeSet<usize>>) -> Self {
+        Self { hypothesis, setting, layers, synonyms: Vec::new() }
+    }
+
     pub(crate) fn key(&self) -> &str {
         &self.hypothesis.key
     }

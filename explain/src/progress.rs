@@ -19,7 +19,7 @@ impl Progress {
         Self { bar, deadline, was_cut_short: Rc::default() }
     }
 
-    pub fn hidden() -> Self {
+    pub(crate) fn hidden() -> Self {
         Self::new(ProgressBar::hidden(), None)
     }
 

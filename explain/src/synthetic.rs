@@ -116,12 +116,7 @@ impl Synthetic {
         let hypothesis =
             Rc::new(Hypothesis { key: self.hypotheses.len().to_string(), parameter, ..Hypothesis::default() });
         self.hypotheses.push((hypothesis.clone(), signature));
-        Candidate {
-            hypothesis,
-            setting: Setting::default(),
-            layers: Some((0..self.steps.len()).collect()),
-            synonyms: Vec::new(),
-        }
+        Candidate::new(hypothesis, Setting::default(), Some((0..self.steps.len()).collect()))
     }
 
     /// Gives the port this error in these layers.

@@ -17,7 +17,7 @@ const MOST_CHANGES: usize = 16;
 /// A token that is repeated this often is quoted once, with its count.
 const LONG_RUN: usize = 4;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Kind {
     Added,
     Lost,
@@ -40,8 +40,7 @@ struct Change<'a> {
 /// One description for each kind of change, in the order in which they first occur.
 pub fn describe(expected: &[i64], found: &[i64], text: &dyn Fn(&[i64]) -> String) -> Vec<Description> {
     let changes = changes(expected, found, text);
-    let mut kinds: Vec<Kind> = Vec::new();
-    changes.iter().for_each(|change| kinds.extend(Some(change.kind).filter(|kind| !kinds.contains(kind))));
+    let kinds = changes.iter().map(|change| change.kind).unique();
     let described = |kind: Kind| {
         let places: Vec<String> =
             changes.iter().filter(|change| change.kind == kind).map(|change| change.words(text)).collect();
@@ -49,7 +48,7 @@ pub fn describe(expected: &[i64], found: &[i64], text: &dyn Fn(&[i64]) -> String
             .len()
             .checked_sub(QUOTED_PLACES)
             .filter(|&more| more > 0)
-            .map(|more| format!("does the like in {more} more places"));
+            .map(|more| format!("does the like in other places ({more} more)"));
         let (id, fix) = match kind {
             Kind::Added => ("text-added", TEMPLATE_FIX),
             Kind::Lost => ("text-lost", TEMPLATE_FIX),
@@ -62,7 +61,7 @@ pub fn describe(expected: &[i64], found: &[i64], text: &dyn Fn(&[i64]) -> String
         };
         Description { id, value: None, what: places.into_iter().take(QUOTED_PLACES).chain(more).join("; "), fix }
     };
-    kinds.into_iter().map(described).collect()
+    kinds.map(described).collect()
 }
 
 fn changes<'a>(expected: &'a [i64], found: &'a [i64], text: &dyn Fn(&[i64]) -> String) -> Vec<Change<'a>> {

@@ -9,6 +9,8 @@ use layerbisect_dump::{Site, Stage, Tap};
 use crate::port::Port;
 use crate::worded::Worded;
 
+type Position = [i64; 3];
+
 /// What is known of the ids and positions.
 #[derive(Default)]
 pub struct ExactCauses {
@@ -17,7 +19,7 @@ pub struct ExactCauses {
     pub rivals: Vec<String>,
 }
 
-/// A difference in words. No flag makes it.
+/// A difference in words.
 struct Description {
     id: &'static str,
     value: Option<usize>,
@@ -39,13 +41,26 @@ impl ExactCauses {
                 self.causes.extend(described.into_iter().map(|one| (Site::Ids.into(), one.worded(evidence.into()))));
             }
         } else if port.has_own_positions && has_right_inputs && !has_cause(Site::Positions) {
-            let [expected, found] = [Side::Reference, Side::Ours].map(|side| planes(port, side));
-            let rows = expected.len().min(found.len());
+            let (expected, found) = shared_planes(port);
+            let rows = found.len();
             let wrong = (0..rows).filter(|&row| expected[row] != found[row]).count();
             let evidence = format!("That gives the port's positions in all {rows} rows, {wrong} of which are wrong.");
-            let described = positions::describe(&expected[..rows], &found[..rows], port.ids.len(), &report.layout);
+            let described = positions::describe(&expected, &found, port.ids.len(), &report.layout);
             self.causes.extend(described.map(|one| (Site::Positions.into(), one.worded(evidence))));
         }
+    }
+
+    /// Gives the rule of the wrong positions the `command` that turns the expected ones into the port's, if there is one.
+    pub fn reproduce_positions(
+        &mut self,
+        port: &Port,
+        command: &impl Fn(&[Position], &[Position]) -> Option<Vec<String>>,
+    ) {
+        let Some((_, rule)) = self.causes.iter_mut().find(|(tap, _)| tap.site == Site::Positions) else { return };
+        let (expected, found) = shared_planes(port);
+        rule.details.reproduce = command(&expected, &found);
+        let says = |words: &Vec<String>| format!(" `{}` makes the same mistake.", words.join(" "));
+        rule.cause.evidence.extend(rule.details.reproduce.iter().map(says));
     }
 }
 
@@ -64,8 +79,13 @@ impl Description {
     }
 }
 
+/// The reference's and the port's, in the rows that both have.
+fn shared_planes(port: &Port) -> (Vec<Position>, Vec<Position>) {
+    planes(port, Side::Reference).into_iter().zip(planes(port, Side::Ours)).unzip()
+}
+
 /// Each row's t, h and w, through the prompt and on into the decode steps.
-fn planes(port: &Port, side: Side) -> Vec<[i64; 3]> {
+fn planes(port: &Port, side: Side) -> Vec<Position> {
     let [prompt, decode] =
         [false, true].map(|decode| port.pair.positions(side, decode).filter(|rows| rows.present.start == 0));
     let columns =

@@ -6,9 +6,7 @@ use itertools::Itertools;
 use layerbisect_compare::RowLayout;
 use layerbisect_dump::words::ranges;
 
-use super::Description;
-
-type Position = [i64; 3];
+use super::{Description, Position};
 
 const PLANES: [&str; 3] = ["t", "h", "w"];
 const FIX: &str =
@@ -117,8 +115,8 @@ pub fn describe(expected: &[Position], found: &[Position], prompt: usize, layout
         ..=TOLD_STRETCHES => format!("{rule} {}", places.join(", and ")),
         count => format!("{rule} {}, and in {} more stretches", places[0], count - 1),
     };
-    let more =
-        (told.len() > TOLD_STRETCHES).then(|| format!("follows {} more such rules", told.len() - TOLD_STRETCHES));
+    let more = (told.len() > TOLD_STRETCHES)
+        .then(|| format!("follows other such rules ({} more)", told.len() - TOLD_STRETCHES));
     let mut what = told.iter().take(TOLD_STRETCHES).map(sentence).chain(more).join("; then it ");
     what.extend(chunk.map(|chunk| match starts.len() {
         1 => format!(". If it feeds the prompt in chunks, the second may start at row {chunk}"),

@@ -6,8 +6,8 @@ use crate::hypothesis::Candidates;
 use crate::residuals::{Noise, Residual, Residuals, quantile};
 
 /// Gains that were fitted on every other wrong row, and the share of the other rows' squared error that they explain.
-/// `None` unless they leave only rounding there. Numbers that belong to single rows are too few to fit anything but their
-/// own pattern, so they are fitted and tested on all.
+/// `None` unless they leave only rounding there, which an origin need not. Numbers that belong to single rows can't be
+/// tested on others, so they are fitted and tested on all.
 pub fn proved_gains(
     residuals: &Residuals,
     step: usize,
@@ -40,5 +40,6 @@ pub fn proved_gains(
         Pattern::KeyGains | Pattern::Directions => LEFT_BY_NO_LOOK_ALIKE,
         _ => LEFT_BY_A_FITTED_VALUE,
     };
-    (is_rounding && left <= most_left).then_some((gains, 1.0 - left))
+    // Free terms fit any error, and the evidence lies in their directions. They need only be near the true ones.
+    ((is_rounding || pattern == Pattern::Origin) && left <= most_left).then_some((gains, 1.0 - left))
 }

@@ -1,4 +1,4 @@
-//! Whether a mistake may be named. [`Claim`] has one test for each row of the table in `docs/explain.md`, in its order.
+//! Whether a mistake may be named. [`Claim`] has one test for each row of the table in `docs/explain.md`.
 
 mod gains;
 mod overflow;
@@ -13,7 +13,7 @@ use layerbisect_dump::Site;
 
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Parameter};
-use crate::residuals::{Noise, Projection, Residuals};
+use crate::residuals::{Noise, Projection, Residuals, quantile};
 pub use gains::proved_gains;
 pub use overflow::Overflow;
 use thresholds::*;
@@ -46,7 +46,7 @@ impl<'a> Claim<'a> {
         if claim.steps.is_empty() || claim.is_no_look_alike() {
             return true;
         }
-        let retested = &claim.steps[..claim.steps.len().min(budget::RETESTED_STEPS)];
+        let retested = &claim.steps[..claim.steps.len().min(RETESTED_STEPS)];
         claim.leaves_steps_like_their_peers(peers)
             && Claim::new(claim.residuals, retested, claim.candidate, claim.others.clone()).misfit_is_noise()
             && claim.stays_significant()
@@ -57,7 +57,7 @@ impl<'a> Claim<'a> {
     /// draws show how large those are, and a few draws often show too little. Over many steps it averages out.
     fn stays_significant(&self) -> bool {
         let Self { residuals, steps, all, others, .. } = self;
-        steps.len() > budget::RETESTED_STEPS
+        steps.len() > RETESTED_STEPS
             || residuals.project_with_draws(steps, all, others, Noise::Own, budget::draws_to_confirm).z_score()
                 >= Z_SCORE
     }
@@ -132,6 +132,15 @@ impl<'a> Claim<'a> {
             to if to.decode => self.is_no_look_alike(),
             _ => scale.usual.contains(&self.candidate.setting.number) || self.share_left() <= LEFT_BY_A_FITTED_VALUE,
         }
+    }
+
+    /// Rules out a mistake in some rows that is a small part of an unknown bug in others. `errors` are those of each row
+    /// at the first step's tap, which compare has failed.
+    pub fn reaches_the_worst_rows(&self, errors: &[f32]) -> bool {
+        let least = WORST_ROWS * quantile(errors, 1.0) as f32;
+        let changed = self.residuals.changed_rows(self.steps[0], &self.all, Candidates::HEALTHY);
+        let is_among_worst = |row: usize| errors.get(row).is_some_and(|&error| error >= least);
+        self.is_no_look_alike() || changed.is_none_or(|rows| rows.into_iter().any(is_among_worst))
     }
 
     /// Rules out a guess between look-alikes.

@@ -58,7 +58,7 @@ impl Overflow<'_> {
             let replays =
                 units(&replay.slice(s![*first_row..first_row + rows.nrows(), ..]).mapv(|value| !value.is_finite()));
             best = best.max(log_odds_of_agreement(&ports, &replays));
-            *if count(&replays) < count(&ports) { &mut low } else { &mut high } = middle;
+            (low, high) = if count(&replays) < count(&ports) { (middle, high) } else { (low, middle) };
         }
         Some(best)
     }

@@ -111,6 +111,21 @@ fn fitted_value_explains_enough() {
 }
 
 #[test]
+fn reaches_the_worst_rows() {
+    let with_worst_row = |worst: usize, size: f32| {
+        let mut port = Synthetic::new(1, 1);
+        let mut signature = port.random("signature") * size;
+        signature.slice_mut(ndarray::s![..ROWS - 3, ..]).fill(0.0);
+        port.plant(&signature, [0]);
+        let errors = Vec::from_iter((0..ROWS).map(|row| if row == worst { 0.5 } else { 0.1 }));
+        let candidate = port.add(signature);
+        Claim::new(&port.residuals(), &[0], &candidate, Candidates::default()).reaches_the_worst_rows(&errors)
+    };
+    assert_eq!([with_worst_row(ROWS - 1, 1.0), with_worst_row(0, 1.0)], [true, false]);
+    assert!(with_worst_row(0, 100.0), "nearly all of the step's own error goes");
+}
+
+#[test]
 fn beats() {
     let rival_off_by = |difference: f32| {
         let mut port = Synthetic::new(1, 1);

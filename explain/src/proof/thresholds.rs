@@ -7,7 +7,7 @@
 pub const ROW_LIMITS: [(f64, f64); 4] = [(0.5, 2.5), (0.15, 3.5), (0.02, 6.0), (0.0, 12.0)];
 
 /// A row is listed as wrong above this. It is the limit that a sixth of the rows must pass.
-pub const WRONG_ROW: f32 = 3.5;
+pub const WRONG_ROW: f32 = ROW_LIMITS[1].1 as f32;
 
 /// And above this if it adjoins such a row. It is the limit of the typical row.
 pub const RAISED_ROW: f32 = ROW_LIMITS[0].1 as f32;
@@ -64,6 +64,9 @@ pub const ROW_MISFIT_DEVIATIONS: f64 = 3.0;
 /// A mistake that leaves only this share of the squared error is no mere look-alike of the bug.
 pub const LEFT_BY_NO_LOOK_ALIKE: f64 = 0.05;
 
+/// On how many of its steps a finding is tested row by row once more.
+pub const RETESTED_STEPS: usize = 3;
+
 // Whether what is left is rounding.
 
 /// An unknown bug can be half mimicked by a known one, so what is left must be well within the limits: the typical
@@ -82,6 +85,9 @@ pub const CHAOTIC_EXCESS: f64 = 2.0;
 
 /// Steps are clearly noisier than their peers from this factor on.
 pub const CLEAR_RISE: f64 = 1.15;
+
+/// A tap's worst rows are those with this share of its largest error.
+pub const WORST_ROWS: f32 = 0.5;
 
 /// A fitted value must take away more than it leaves: this is the largest share of the squared error that may be left.
 pub const LEFT_BY_A_FITTED_VALUE: f64 = 0.5;

@@ -118,12 +118,7 @@ impl Diagnosis<'_> {
         let mut steps = self.found.examined.clone();
         steps.retain(|&step| wrong.is_empty() || wrong.contains(&residuals.step(step).to));
         let tested = |hypothesis: &Rc<Hypothesis>| {
-            let candidate = Candidate {
-                hypothesis: hypothesis.clone(),
-                setting: Setting::default(),
-                layers: None,
-                synonyms: Vec::new(),
-            };
+            let candidate = Candidate::new(hypothesis.clone(), Setting::default(), None);
             let left = residuals.share_left(&steps, &Candidates::of(&candidate), Candidates::HEALTHY);
             Tested::new(
                 hypothesis.key.split_once(':').unwrap_or_default().1.into(),

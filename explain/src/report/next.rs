@@ -37,7 +37,7 @@ impl Diagnosis<'_> {
             (Advice::paragraph(compares_advice), self.residuals.replays.backend.hypothesis_noun());
         let has_layer_taps = report.taps.iter().any(|tap| tap.tap.site.layer().is_some());
         match report.verdict {
-            _ if report.details.step.shape.is_some() => format!(
+            _ if report.details.step.shape.is_some() && !self.has_only_an_origin() => format!(
                 "No {hypothesis} reproduces this step, so look at how the port loads, splits and runs that part. \
                  `--repro DIR` writes the step as a unit test."
             ),

@@ -29,7 +29,7 @@ pub fn pattern(tap: Tap, wrong: &[usize], present: Range<usize>, layout: &RowLay
         Some(period) if fits(&|row| row >= first && (row - first).is_multiple_of(period)) => {
             Some(match first % period {
                 0 => format!("at each multiple of {period}"),
-                _ => format!("in every {period}th row from row {first}"),
+                _ => format!("in one row of every {period}, from row {first} on"),
             })
         }
         _ if wrong.len() == 1 => Some(format!("only in row {first}")),

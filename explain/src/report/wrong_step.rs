@@ -6,6 +6,7 @@ use layerbisect_dump::{Part, Site};
 use ndarray::{ArrayView2, Axis};
 
 use super::causes::what;
+use crate::backend::Pattern;
 use crate::hypothesis::Candidates;
 use crate::port::Port;
 use crate::proof::thresholds::WRONG_ROW;
@@ -60,6 +61,7 @@ pub fn describe(
     } else if let Some((pin, explained)) = diagnosis.pin() {
         let share = (1000.0 * explained).floor() / 10.0;
         let evidence = match pin {
+            Pin::Gains(Pattern::Origin, _) => "The mistake is there, or in the norm that feeds it".into(),
             Pin::Gains(pattern, _) if !pattern.is_by_row() => {
                 format!("That was fitted on half of those rows, and explains {share}% of the error in the others")
             }
@@ -77,10 +79,11 @@ pub fn describe(
             summary.extend(gains.alternatives.iter().map(|site| format!(" It may as well be in `{site}`.")));
         }
     } else {
-        details.site = [("attn", Part::Attn), ("mlp", Part::Mlp)]
-            .into_iter()
-            .find(|(name, _)| block == Some(name))
-            .and_then(|(_, part)| module_of(part));
+        details.site = match block {
+            Some("attn") => module_of(Part::Attn),
+            Some("mlp") => module_of(Part::Mlp),
+            _ => None,
+        };
     }
     let block = block.map(str::to_owned);
     Some((layerbisect_compare::Step { tap, block, error, noise, rows, channels, summary }, details))

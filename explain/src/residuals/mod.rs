@@ -131,11 +131,17 @@ impl<'a> Residuals<'a> {
     /// Minus the logarithm of the chance that rounding flips a near-tie in each row that `with` changes.
     pub fn surprise_as_flips(&self, step: usize, with: &Candidates, without: &Candidates) -> f64 {
         let ties = self.replays.near_ties(step, without, self.precision);
-        let replays = self.comparable(step, with).zip(self.comparable(step, without));
-        let Some((with, without)) = replays.filter(|_| !ties.is_empty()) else { return f64::INFINITY };
-        let rows = with.outer_iter().zip(without.outer_iter()).zip(&*ties);
-        let changed = rows.filter(|((with, without), _)| distance(*with, *without) > UNCHANGED * norm(*without));
-        changed.map(|(_, tie)| -f64::from(flips::chance(tie)).ln()).sum()
+        let Some(rows) = self.changed_rows(step, with, without).filter(|_| !ties.is_empty()) else {
+            return f64::INFINITY;
+        };
+        rows.into_iter().filter_map(|row| ties.get(row)).map(|tie| -f64::from(flips::chance(tie)).ln()).sum()
+    }
+
+    /// Those in which two replays differ.
+    pub fn changed_rows(&self, step: usize, with: &Candidates, without: &Candidates) -> Option<Vec<usize>> {
+        let (with, without) = self.comparable(step, with).zip(self.comparable(step, without))?;
+        let is_changed = |&row: &usize| distance(with.row(row), without.row(row)) > UNCHANGED * norm(without.row(row));
+        Some((0..with.nrows()).filter(is_changed).collect())
     }
 
     /// How much of the error these mistakes could take away at their best size. Only the order means anything.

@@ -4,9 +4,10 @@ use std::rc::Rc;
 
 use ndarray::s;
 
+use super::fit::{Fitter, Trial};
 use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step, StepInputs};
 use crate::budget;
-use crate::hypothesis::{Candidates, Scoped};
+use crate::hypothesis::{Candidate, Candidates, Scoped};
 use crate::residuals::{Replays, Residuals};
 
 /// A backend whose prompt ends after this many rows.
@@ -40,6 +41,32 @@ impl<'a> FirstRows<'a> {
         let squares = |matrix: &Matrix| matrix.fold(0.0, |sum, value| sum + value * value);
         squares(&(&own - &whole.slice(s![..self.rows, ..]))) <= SAME.powi(2) * squares(&own)
     }
+}
+
+/// Of each hypothesis's guesses, those that fit these first rows nearly as well as the best of all guesses, or as none.
+/// A value keeps its best guess, to be refined.
+pub fn not_refuted(
+    rows: &Residuals,
+    steps: &[usize],
+    base: &Candidates,
+    guesses: Vec<Vec<Candidate>>,
+) -> Vec<Vec<Candidate>> {
+    let (fitter, step) = (Fitter::new(rows, steps, base), rows.step(steps[0]));
+    let stage = format!("trying hypotheses on {} rows of {}", step.context, step.to);
+    let tried = |guesses: Vec<Candidate>| Vec::from_iter(guesses.into_iter().map(|guess| fitter.trial(guess)));
+    let trials: Vec<Vec<Trial>> = rows.replays.progress.over(stage, guesses.into_iter()).map(tried).collect();
+    let best = trials.iter().flatten().map(|trial| trial.loss).fold(rows.loss(steps, base), f64::min);
+    let limit = best + budget::REFUTING_LOSS * steps.len() as f64;
+    let kept = |trials: Vec<Trial>| {
+        let own_best = trials.iter().enumerate().min_by(|(_, a), (_, b)| a.loss.total_cmp(&b.loss));
+        let own_best = own_best.filter(|(_, trial)| trial.candidate.has_value()).map(|(index, _)| index);
+        // A mistake that needs more rows may be impossible on these.
+        let is_kept = |(index, trial): &(usize, Trial)| {
+            trial.loss <= limit || trial.loss.is_infinite() || Some(*index) == own_best
+        };
+        trials.into_iter().enumerate().filter(is_kept).map(|(_, trial)| trial.candidate).collect()
+    };
+    trials.into_iter().map(kept).collect()
 }
 
 impl Backend for FirstRows<'_> {

@@ -2,14 +2,14 @@
 
 use std::rc::Rc;
 
-use super::first_rows::FirstRows;
+use super::first_rows::{FirstRows, not_refuted};
 use super::fit::{Fitter, Trial};
 use super::guesses::Hints;
 use super::jumps::jumps;
 use super::same_function::Replayed;
 use super::shortlist::shortlist;
 use crate::budget;
-use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, Scoped};
+use crate::hypothesis::{Candidate, Candidates, Hypothesis, Scoped};
 use crate::proof::Claim;
 use crate::proof::thresholds::{LEFT_BY_NO_LOOK_ALIKE, SURELY_WRONG_ROW, Z_SCORE};
 use crate::residuals::{Noise, Residuals};
@@ -29,14 +29,14 @@ pub struct Group<'a> {
     known: &'a Candidates,
     /// Whether the steps' error is known to be more than noise.
     is_wrong: bool,
-    /// The same steps on their first rows alone, where a guess can be refuted cheaply.
-    first_rows: Option<&'a Residuals<'a>>,
+    /// The same steps on ever more of their first rows, where a guess can be refuted cheaply.
+    shorter: &'a [Residuals<'a>],
     tries_rare: bool,
 }
 
 impl<'a> Group<'a> {
     pub fn new(residuals: &'a Residuals<'a>, steps: &'a [usize], known: &'a Candidates, is_wrong: bool) -> Self {
-        Self { residuals, steps, known, is_wrong, first_rows: None, tries_rare: false }
+        Self { residuals, steps, known, is_wrong, shorter: &[], tries_rare: false }
     }
 }
 
@@ -45,11 +45,11 @@ impl Group<'_> {
     pub fn search(&self) -> Found {
         let backends = FirstRows::ladder(self.residuals, self.steps);
         let shorter: Vec<Residuals> = backends.iter().map(FirstRows::residuals).collect();
-        let common = Group { first_rows: shorter.first(), ..*self };
+        let common = Group { shorter: &shorter, ..*self };
         let all = Group { tries_rare: true, ..common };
-        let mut found = common.climb(&shorter);
+        let mut found = common.climb();
         if self.is_wrong && !self.fits_closely(&found) && self.has_rare_hypotheses() {
-            found = all.climb(&shorter);
+            found = all.climb();
         }
         match found {
             Found::Nothing if self.is_wrong => all.attempt(true),
@@ -58,9 +58,9 @@ impl Group<'_> {
     }
 
     /// A costly step is searched on ever more of its rows, until a mistake is found that holds on all of them.
-    fn climb(&self, shorter: &[Residuals]) -> Found {
-        for residuals in shorter.iter().filter(|_| self.is_wrong) {
-            let found = Group { residuals, ..*self }.only_mistake();
+    fn climb(&self) -> Found {
+        for (rung, residuals) in self.shorter.iter().enumerate().filter(|_| self.is_wrong) {
+            let found = Group { residuals, shorter: &self.shorter[..=rung], ..*self }.only_mistake();
             if let Some(proved) = found.and_then(|candidate| self.proved_again(candidate)) {
                 return Found::Proved(Candidates::of(&proved));
             }
@@ -180,11 +180,13 @@ impl Group<'_> {
             return Vec::new();
         }
 
+        let guesses = self.shorter.iter().fold(guesses, |guesses, rows| not_refuted(rows, self.steps, &base, guesses));
+
         let (mut fitter, before) =
             (Fitter::new(self.residuals, self.steps, &base), self.residuals.loss(self.steps, &base));
         let mut ranked: Vec<Trial> = progress
             .over(self.stage("trying hypotheses"), guesses.into_iter())
-            .filter_map(|guesses| fitter.best_of(self.not_refuted(guesses, &base)))
+            .filter_map(|guesses| fitter.best_of(guesses))
             .collect();
         ranked.retain(|trial| trial.loss != before && trial.loss.is_finite());
         ranked.sort_by(|a, b| a.loss.total_cmp(&b.loss));
@@ -196,19 +198,6 @@ impl Group<'_> {
             ranked.sort_by(|a, b| a.loss.total_cmp(&b.loss));
         }
         ranked.into_iter().filter(|trial| trial.loss < before).map(|trial| trial.candidate).collect()
-    }
-
-    /// Those of one hypothesis's guesses that don't spoil the first rows. A scale keeps its best, to be refined.
-    fn not_refuted(&self, guesses: Vec<Candidate>, base: &Candidates) -> Vec<Candidate> {
-        let Some(first_rows) = self.first_rows else { return guesses };
-        let fitter = Fitter::new(first_rows, self.steps, base);
-        let trials: Vec<Trial> = guesses.into_iter().map(|guess| fitter.trial(guess)).collect();
-        let scales = trials.iter().filter(|trial| matches!(trial.candidate.parameter(), Parameter::Scale(_)));
-        let best_scale = scales.map(|trial| trial.loss).reduce(f64::min);
-        let limit = first_rows.loss(self.steps, base) + budget::REFUTING_LOSS * self.steps.len() as f64;
-        // A mistake that needs more rows may be impossible on these.
-        let is_kept = |trial: &Trial| trial.loss <= limit || trial.loss.is_infinite() || Some(trial.loss) == best_scale;
-        trials.into_iter().filter(is_kept).map(|trial| trial.candidate).collect()
     }
 
     fn stage(&self, work: &str) -> String {

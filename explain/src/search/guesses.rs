@@ -31,8 +31,7 @@ impl Hints {
         for value in self.values(&hypothesis.parameter) {
             for form in 0..forms {
                 let setting = Setting { form, ..value };
-                let everywhere =
-                    Candidate { hypothesis: hypothesis.clone(), setting, layers: layers.clone(), synonyms: Vec::new() };
+                let everywhere = Candidate::new(hypothesis.clone(), setting, layers.clone());
                 let alone = self.single_layers(&everywhere);
                 guesses.push(everywhere);
                 guesses.extend(alone);

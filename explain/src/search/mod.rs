@@ -33,6 +33,7 @@ use crate::backend::{Backend, Observed};
 use crate::budget;
 use crate::hypothesis::Candidates;
 use crate::progress::Progress;
+use crate::proof::Claim;
 use crate::proof::thresholds::{EXACT_ROW, PLAIN_LEVEL, QUIET_ROWS};
 use crate::residuals::{Noise, Replays, Residual, Residuals, quantile};
 
@@ -69,7 +70,7 @@ pub fn diagnose<'a>(backend: &'a dyn Backend, report: &Report, progress: &Progre
 /// The noise of 4 bits hides much, and nearly all of it goes if the backend can tell how the port rounded its weights.
 ///
 /// What is then left unexplained may be the port's other noise, such as that of a quantised cache. Unless it is shown
-/// not to be, the `plain` diagnosis decides.
+/// not to be, the `plain` diagnosis decides whether there is a bug.
 fn with_own_weights<'a>(
     backend: &'a dyn Backend,
     precision: Precision,
@@ -84,17 +85,32 @@ fn with_own_weights<'a>(
         return plain();
     };
     let residuals = Residuals::new(Rc::new(Replays::new(backend, progress)), precision);
-    let sharp = Diagnosis { quantiser: Some(name), ..Diagnosis::at(residuals, report) };
-    if !sharp.has_unexplained_step() || sharp.has_quiet_rows() || sharp.pin().is_some() || progress.was_cut_short() {
+    let mut sharp = Diagnosis { quantiser: Some(name), ..Diagnosis::at(residuals, report) };
+    // The noise of a quantised cache comes out of one block too, so an origin shows no bug.
+    let is_pinned = || sharp.pin().is_some() && !sharp.has_only_an_origin();
+    if !sharp.has_unexplained_step() || sharp.has_quiet_rows() || is_pinned() || progress.was_cut_short() {
         return sharp;
     }
     backend.round_weights(false);
-    let plain = plain();
-    if !plain.has_unexplained_step() && !progress.was_cut_short() {
-        return plain;
-    }
+    let mut plain = plain();
+    let is_explained = !plain.has_unexplained_step() && !progress.was_cut_short();
     backend.round_weights(true);
-    sharp
+    if !is_explained {
+        return sharp;
+    }
+    // What a mistake leaves there is known not to be the weights' noise, so it may be the rest of another bug.
+    let all = plain.mistakes();
+    let fits_closely = |Finding { candidate, steps }: &Finding| {
+        Claim::new(&sharp.residuals, steps, candidate, all.other_than(candidate)).is_no_look_alike()
+    };
+    plain.found.keep_as_named(fits_closely);
+    if plain.found.named.is_empty() && plain.found.first_marked() == sharp.found.unexplained(&sharp.residuals).next() {
+        // Both see the same step go wrong, and one sees its rows.
+        sharp.found.resemblance = plain.found.resemblance;
+        return sharp;
+    }
+    backend.round_weights(false);
+    plain
 }
 
 /// Whether one step's own error is rounding at this precision. `None` if it can't be replayed.
@@ -132,11 +148,26 @@ impl<'a> Diagnosis<'a> {
         self.pin.get_or_init(find).as_ref()
     }
 
+    /// Whether the error was pinned, but to no more than the block that it comes out of.
+    pub(crate) fn has_only_an_origin(&self) -> bool {
+        matches!(self.pin.get(), Some(Some((pin, _))) if pin.is_origin())
+    }
+
     /// A mistake in the prompt also shows in the decode steps, so those are examined only after a healthy prompt.
     fn at(residuals: Residuals<'a>, report: &Report) -> Self {
         let has_exact_bug = report.tap.is_some_and(|tap| matches!(tap.site, Site::Ids | Site::Positions));
         let search = |decode| Search::new(&residuals, has_exact_bug).run(&suspects(&residuals, report, decode));
-        let prompt = search(false);
+        let mut prompt = search(false);
+        let (all, first) = (prompt.mistakes(), prompt.first_marked());
+        let failure = report.tap.and_then(|tap| report.tap_report(tap)).filter(|tap| tap.status == Status::Diverged);
+        if let Some(failure) =
+            failure.filter(|failure| first.is_some_and(|step| residuals.step(step).to == failure.tap))
+        {
+            prompt.keep_as_named(|Finding { candidate, steps }| {
+                let claim = Claim::new(&residuals, steps, candidate, all.other_than(candidate));
+                Some(steps[0]) != first || claim.reaches_the_worst_rows(&failure.errors)
+            });
+        }
         if prompt.first_marked().is_some() || prompt.unexplained(&residuals).next().is_some() {
             return Self::of(residuals, prompt);
         }

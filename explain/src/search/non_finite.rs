@@ -20,7 +20,7 @@ pub fn cause(residuals: &Residuals, step: usize, known: &Candidates) -> Found {
     for scoped in residuals.replays.hypotheses(&steps) {
         if scoped.hypothesis.traits.is_overflow {
             let Scoped { hypothesis, layers } = scoped;
-            overflow = Some(Candidate { hypothesis, setting: Setting::default(), layers, synonyms: Vec::new() });
+            overflow = Some(Candidate::new(hypothesis, Setting::default(), layers));
         } else if matches!(scoped.hypothesis.parameter, Parameter::None) {
             guesses.extend(Hints::default().guesses(&scoped));
         }

@@ -51,6 +51,15 @@ impl Findings {
         self.named.iter().chain(&self.resemblance).map(|finding| finding.steps[0]).chain(tied).min()
     }
 
+    /// Sets aside the mistakes that don't stand, and keeps the first as a resemblance. Returns whether all stand.
+    pub fn keep_as_named(&mut self, stands: impl Fn(&Finding) -> bool) -> bool {
+        let is_faint = |finding: &mut Finding| !finding.candidate.hypothesis.traits.is_overflow && !stands(finding);
+        let faint: Vec<Finding> = self.named.extract_if(.., is_faint).collect();
+        let do_all_stand = faint.is_empty();
+        self.resemblance = self.resemblance.take().or(faint.into_iter().next());
+        do_all_stand
+    }
+
     /// The examined steps of this one's kind.
     pub fn peers(&self, residuals: &Residuals, step: usize) -> Vec<usize> {
         peers_among(&self.examined, residuals, step)
@@ -230,16 +239,13 @@ impl<'a> Search<'a> {
     /// This comes last: until then the mistake is taken out like any other, or the search would find it over and over.
     /// Those that are left may have fitted only beside a faint one, so they are judged again without it.
     fn set_faint_findings_aside(&mut self) {
-        let (residuals, all, examined) = (self.residuals, self.found.mistakes(), &self.found.examined);
-        let is_faint = |Finding { candidate, steps }: &mut Finding| {
+        let (residuals, all, examined) = (self.residuals, self.found.mistakes(), self.found.examined.clone());
+        let stands = |Finding { candidate, steps }: &Finding| {
             let claim = Claim::new(residuals, steps, candidate, all.other_than(candidate)).where_explained();
-            let peers = peers_among(examined, residuals, steps[0]);
-            let stands = || claim.fitted_value_explains_enough() && claim.is_apart_from_unknown_bugs(&peers);
-            !candidate.hypothesis.traits.is_overflow && !stands()
+            let peers = peers_among(&examined, residuals, steps[0]);
+            claim.fitted_value_explains_enough() && claim.is_apart_from_unknown_bugs(&peers)
         };
-        let faint: Vec<Finding> = self.found.named.extract_if(.., is_faint).collect();
-        if let Some(first) = faint.into_iter().next() {
-            self.found.resemblance.get_or_insert(first);
+        if !self.found.keep_as_named(stands) {
             self.set_faint_findings_aside();
         }
     }

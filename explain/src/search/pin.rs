@@ -17,6 +17,12 @@ pub enum Pin {
     InSomeRows(Candidate),
 }
 
+impl Pin {
+    pub fn is_origin(&self) -> bool {
+        matches!(self, Self::Gains(Pattern::Origin, _))
+    }
+}
+
 /// With the share of the wrong rows' squared error that it explains. `mistakes` are those that were found.
 pub fn pin(residuals: &Residuals, step: usize, mistakes: &Candidates) -> Option<(Pin, f64)> {
     let by_gains = |pattern| {
@@ -37,7 +43,7 @@ pub fn pin(residuals: &Residuals, step: usize, mistakes: &Candidates) -> Option<
         }
         best.get_or_insert((pin, share));
     }
-    best
+    best.or_else(|| by_gains(Pattern::Origin))
 }
 
 fn in_wrong_rows(residuals: &Residuals, step: usize, known: &Candidates) -> Option<(Pin, f64)> {

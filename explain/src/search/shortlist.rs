@@ -30,8 +30,7 @@ pub fn shortlist(
         }
         let promise_at = |number: f64| {
             let setting = Setting { number, ..Setting::default() };
-            let probe =
-                Candidate { hypothesis: hypothesis.clone(), setting, layers: layers.clone(), synonyms: Vec::new() };
+            let probe = Candidate::new(hypothesis.clone(), setting, layers.clone());
             residuals.promise(steps, &base.with(&probe), base)
         };
         promises.push((probes(scale).map(promise_at).fold(0.0, f64::max), hypothesis.key.clone()));

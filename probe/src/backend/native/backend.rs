@@ -12,7 +12,7 @@ use super::hypotheses::{hypothesis, injection};
 use super::inputs::Inputs;
 use super::replay::Replayer;
 use super::span::{Span, spans};
-use crate::faults::{self, Edit, Faults};
+use crate::faults::{self, Edit, Fault, Faults};
 use crate::tensors::{to_array, to_host};
 
 pub struct Native<'a> {
@@ -32,7 +32,9 @@ impl<'a> Native<'a> {
         let mut hypotheses = vec![Vec::new(); spans.len()];
         // Only the first layers get deepstack rows, and they are of one kind with the others all the same.
         let mut faults_of_kind = vec![Vec::new(); spans.len()];
-        for fault in faults::all().filter(|fault| fault.applies_to(model)) {
+        let has_image_rows = !model.image_rows(&port.ids).is_empty();
+        let can_act = |fault: &Fault| has_image_rows || !matches!(fault.edit, Edit::ImageRows(..));
+        for fault in faults::all().filter(|fault| fault.applies_to(model) && can_act(fault)) {
             let Some(hypothesis) = hypothesis(fault, model, &framing).map(Rc::new) else { continue };
             let possible = fault.layers_in(model);
             for (index, span) in spans.iter().enumerate() {

@@ -96,7 +96,7 @@ pub fn exact_cause(found: &Recognised, model: &Model) -> (Tap, explain::Worded) 
     };
     let form = fault.forms.iter().position(|&form| form == setting.form).unwrap_or(0);
     let setting = explain::Setting { number: setting.number, choice: 0, form };
-    let candidate = Candidate { hypothesis: Rc::new(hypothesis), setting, layers: None, synonyms: Vec::new() };
+    let candidate = Candidate::new(Rc::new(hypothesis), setting, None);
     let site = if matches!(fault.edit, Edit::Positions(_)) { Site::Positions } else { Site::Ids };
     (site.into(), explain::exact_cause(&candidate, &found.evidence))
 }

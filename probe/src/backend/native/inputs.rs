@@ -43,7 +43,7 @@ impl<'a> Inputs<'a> {
         let last =
             self.port.pair.taps(Side::Reference).into_iter().rfind(|tap| tap.site.layer().is_some() && !tap.decode);
         let fits = |tap: Tap| {
-            let width = self.port.pair.floats(Side::Reference, tap).map(|rows| rows.values.ncols() as i64);
+            let width = self.port.pair.shape(Side::Reference, tap).map(|(_, width)| width as i64);
             tap.site.layer() < Some(text.layers.len()) && width == Some(text.width)
         };
         ensure!(

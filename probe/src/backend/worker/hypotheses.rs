@@ -30,6 +30,7 @@ pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
         parameter,
         forms: Vec::new(),
         unrestricted: key.strip_prefix("decode:").map(str::to_owned),
+        // None is marked as sparing the prompt: hundreds can't be told apart under the noise of a few decode rows.
         traits: Traits { plainness, is_users, is_rare, ..Traits::default() },
         wording: Wording {
             id: kind,

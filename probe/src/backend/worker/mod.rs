@@ -19,7 +19,8 @@ use layerbisect_explain::{
 use ndarray::{Axis, concatenate};
 
 use super::Job;
-use crate::python::Process;
+use crate::inputs::Position;
+use crate::python::{PROGRAM, Process};
 pub use protocol::Loading;
 use protocol::{Answer, Offer, Request, StepOutline};
 pub use second_look::second_look;
@@ -39,6 +40,7 @@ fn explain_steps(loading: &Loading, job: Job, report: &mut Report, is_wanted: &d
     if worker.error.borrow().is_none() {
         let mut exact = ExactCauses::default();
         exact.describe_the_rest(&port, report, &|ids| worker.text(ids));
+        exact.reproduce_positions(&port, &|expected, found| worker.command_for_positions(expected, found));
         diagnosis.write_into(&mut explained, &port, &exact, job.repro)?;
     }
     if let Some(error) = worker.error.take() {
@@ -113,6 +115,12 @@ impl<'a> Worker<'a> {
             Some(Answer::Text(text)) => text,
             _ => String::new(),
         }
+    }
+
+    fn command_for_positions(&self, expected: &[Position], found: &[Position]) -> Option<Vec<String>> {
+        let request = Request::Positions { expected: expected.into(), found: found.into() };
+        let Answer::Fault(fault) = self.exchange(&request)? else { return None };
+        Some(vec![PROGRAM.into(), "--fault".into(), fault?])
     }
 
     /// `None` if the request can't be met. With `mistakes` that is to be expected, and not worth a word.
@@ -237,6 +245,7 @@ impl Backend for Worker<'_> {
             Pattern::ChannelOffsets => "channel_offsets",
             Pattern::BlockGains => "block_gains",
             Pattern::Directions => "directions",
+            Pattern::Origin => "origin",
         };
         let request = Request::Gains { step, mistakes: texts(mistakes), pattern, rows: rows.into() };
         let Answer::Gains { site, shape, alternatives, values, matrix } = self.exchange(&request)? else { return None };

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inputs::Position;
 
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Which model to load, and how.
 #[derive(Serialize)]
@@ -72,6 +72,8 @@ pub enum Request {
     Gains { step: usize, mistakes: Vec<String>, pattern: &'static str, rows: Vec<usize> },
     /// Answered by [`Answer::Quantiser`].
     RoundWeights { is_wanted: bool },
+    /// Answered by [`Answer::Fault`]: the one that gives the positions that were `found`.
+    Positions { expected: Vec<Position>, found: Vec<Position> },
     /// Answered by [`Answer::Text`].
     Text { ids: Vec<i64> },
     /// Our answer to [`Answer::Fetch`]: the matrix is in the file.
@@ -98,11 +100,14 @@ pub enum Answer {
     Gains {
         site: String,
         shape: String,
+        #[serde(default)]
         alternatives: Vec<String>,
+        #[serde(default)]
         values: Vec<f32>,
         matrix: [usize; 2],
     },
     Quantiser(Option<String>),
+    Fault(Option<String>),
     Text(String),
     /// The worker needs a tap of a dump before it can answer.
     Fetch {

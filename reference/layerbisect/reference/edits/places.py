@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any, TypeVar
 
+from torch import nn
+
 from ..model import Model
 from .edit import Fault, Stack
 
@@ -114,6 +116,10 @@ places_of = kept_with_model(Places)
 
 def is_norm(module: Any) -> bool:
     return "norm" in type(module).__name__.lower()
+
+
+def is_position_table(places: Places, module: Any) -> bool:
+    return isinstance(module, nn.Embedding) and re.search("pos|wpe", places.of[module].path) is not None
 
 
 def is_rotary(module: Any) -> bool:

@@ -27,6 +27,11 @@ class Directions(Fit):
     shape: torch.Size  # of the step's output
     rank: int | None = None
 
+    @classmethod
+    def free(cls, spot: Spot, optimiser: Optimiser) -> "Directions":
+        """Any term for each row, starting from none."""
+        return cls(spot, torch.zeros(optimiser.fitted_values), optimiser.rows, optimiser.errors, optimiser.output_shape)
+
     def terms(self) -> Tensor:
         if self.rank is None:
             return self.values.view(len(self.rows), -1)
@@ -62,13 +67,11 @@ class Directions(Fit):
 
 
 def best_directions(optimiser: Optimiser) -> Directions:
-    plan, sites, shape = optimiser.step.plan, optimiser.step.stage.model.sites, optimiser.output_shape
+    plan, sites = optimiser.step.plan, optimiser.step.stage.model.sites
     names = [f"{plan.to.removesuffix('.out')}.{block}" for block in ("attn", "mlp")]
     if len(plan.layers) != 1 or not all(name in sites and name not in plan.given for name in names):
         raise InputError("it is not one whole layer of two blocks")
-    zeros = torch.zeros(optimiser.fitted_values)
-    starts = [Directions(Spot(sites[name].module), zeros, optimiser.rows, optimiser.errors, shape) for name in names]
-    free = [optimiser.optimised(start, THOROUGH) for start in starts]
+    free = [optimiser.optimised(Directions.free(Spot(sites[name].module), optimiser), THOROUGH) for name in names]
     for rank in sorted({rank for fit in free if (rank := fit.clear_rank())}):
         fits = (optimiser.optimised(fit.of_rank(rank), THOROUGH) for fit in free)
         best, other = sorted(fits, key=lambda fit: fit.loss)

@@ -21,6 +21,7 @@ from .directions import best_directions
 from .fits import BlockGains, ChannelGains, ChannelOffsets, Fit, RowGains, Spot
 from .keys import KeyGains
 from .optimiser import GLANCE, THOROUGH, Optimiser
+from .origin import find_origin
 from .shapes import groupings
 
 _MOST_SPOTS = 80  # a step with more spans several layers, and the user is told to dump those
@@ -42,6 +43,9 @@ class GainFitter:
 
     def best(self, pattern: str) -> tuple[Message, Tensor]:
         """What was found, and the step's output with it. `pattern` is one of `Pattern` in explain/src/backend.rs."""
+        if pattern == "origin":
+            origin = find_origin(self._optimiser, self._passing())
+            return {"site": origin.site, "shape": origin.shape}, self._optimiser.replay(origin.fit)
         *rivals, fit = [best_directions(self._optimiser)] if pattern == "directions" else self._tied(pattern)
         places = places_of(self._step.stage.model)
         site, head = places.of[fit.spot.module].path, head_width(places.parent.get(fit.spot.module))

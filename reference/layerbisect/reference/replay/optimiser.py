@@ -30,7 +30,8 @@ class Optimiser:
         healthy = step.replay(mistakes, None)
         self.output_shape = healthy.shape
         self._wanted = observed[rows].to(healthy)
-        self.errors = (self._wanted - healthy[rows]).norm(dim=1, keepdim=True)  # so that each row counts alike
+        self.residual = self._wanted - healthy[rows]
+        self.errors = self.residual.norm(dim=1, keepdim=True)  # so that each row counts alike
         self.fitted_values = self._wanted.numel()
 
     def is_judged(self) -> bool:

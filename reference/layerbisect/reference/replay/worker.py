@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import builtin
 from ..checkpoint import find_checkpoint
+from ..edits.kinds.positions import fault_that_gives
 from ..errors import InputError, blame
 from ..options import Options
 from ..record import decode
@@ -29,7 +30,7 @@ from .steps import Step, Truth, tap_of_plan
 from .trace import trace
 from .weights import Weights
 
-PROTOCOL = 3
+PROTOCOL = 4
 # The interpreter, the weights outside the layers and a replay's own tensors need the rest of --weight-budget.
 _SHARE_FOR_LAYERS = 1 / 3
 
@@ -87,6 +88,10 @@ class Worker:
         if request["ask"] == "text":
             known = all(0 <= token < self._session.family.vocabulary for token in request["ids"])
             return {"text": decode(self._session.family.tokenizer, request["ids"]) if known else ""}
+        if request["ask"] == "positions":
+            expected, found = (torch.tensor(request[side]).T for side in ("expected", "found"))
+            fault = fault_that_gives(self._session.model, expected, found, len(self._opening["ids"]))
+            return {"fault": fault and str(fault)}
         if request["ask"] == "round_weights":
             return {"quantiser": self._round_weights(request["is_wanted"])}
         step = self.steps[request["step"]]
@@ -98,8 +103,8 @@ class Worker:
                     return {"hypotheses": self.hypotheses.of(step)}
                 mistakes = self.hypotheses.mistakes(tuple(request["mistakes"]))
                 if request["ask"] == "gains":
-                    found, rows = GainFitter(Optimiser(step, mistakes, request["rows"])).best(request["pattern"])
-                    return {"gains": found | self._matrix(rows)}
+                    gains, rows = GainFitter(Optimiser(step, mistakes, request["rows"])).best(request["pattern"])
+                    return {"gains": gains | self._matrix(rows)}
                 if request["ask"] == "first_rows":
                     return self._matrix(step.first_rows(mistakes, request["rows"]))
                 draw = request["draw"] and Draw(**request["draw"])

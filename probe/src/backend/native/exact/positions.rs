@@ -62,11 +62,12 @@ impl Case<'_> {
                 Values::Offset(_) => (offset != 0).then_some(offset).into_iter().collect(),
                 _ => [0].into(),
             };
-            for (number, &form) in numbers.into_iter().flat_map(|number| {
-                fault.forms.iter().chain(&[""]).take(fault.forms.len().max(1)).map(move |form| (number, form))
-            }) {
-                let setting = Setting { number: number as f64, form, ..Setting::default() };
-                guesses.push(base.with(Injection { fault, setting, layers: None }));
+            let forms: &[&str] = if fault.forms.is_empty() { &[""] } else { fault.forms };
+            for number in numbers {
+                for &form in forms {
+                    let setting = Setting { number: number as f64, form, ..Setting::default() };
+                    guesses.push(base.with(Injection { fault, setting, layers: None }));
+                }
             }
         }
         guesses

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ..edit import Fault
 from ..patches import Patches
 from . import (
+    additions,
     attention,
     caches,
     chunks,
@@ -16,10 +17,12 @@ from . import (
     kernels,
     layouts,
     lines,
+    mix_ups,
     modules,
     norms,
     positions,
     shards,
+    towers,
     user,
     weights,
 )
@@ -32,12 +35,15 @@ _DERIVED = (
     attention,
     inputs,
     positions,
+    towers,
     caches,
     chunks,
     experts,
     modules,
     norms,
+    additions,
     weights,
+    mix_ups,
     layouts,
     shards,
     kernels,

@@ -32,6 +32,13 @@ _TERM = Wording(
 _FUNCTION = Wording(
     "other-function", Plainness.LINE + 6, "uses {value} for {code} in {site}", "In {site}, compute {code}."
 )
+_OPERATION = Wording(
+    "other-operation",
+    Plainness.LINE + 7,
+    "computes {code} with {value} for its operation, in {site}",
+    "In {site}, compute {code}.",
+    is_rare=True,
+)
 _OPERAND = Wording(
     "other-operand",
     Plainness.MODULE + 8,
@@ -45,6 +52,8 @@ _PAIRING = Wording(
     "Pair the channels as {code} does, or permute the rows of the query and key weights to match the port's rope.",
 )
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow)
+_OPERATORS: dict[str, type[ast.operator]] = {"plus": ast.Add, "minus": ast.Sub, "times": ast.Mult, "over": ast.Div}
+_REDUCTIONS = ("sum", "mean", "amax")
 _KEEP_VALUES = re.compile(r"to|float|type|type_as|contiguous|clone|dropout|view|reshape|\w+_like|new_\w+")
 _GATES = ("sigmoid", "softmax", "softplus", "exp", "tanh", "silu", "relu")
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "tanh")
@@ -57,6 +66,8 @@ def offer(offers: Offers) -> None:
             if isinstance(node, ast.BinOp | ast.UnaryOp | ast.Call):
                 if is_float(value):
                     _offer_operation(offers, traced, node)
+                elif isinstance(node, ast.Call) and isinstance(value, Seen):
+                    _offer_indices(offers, traced, node)
                 if isinstance(node, ast.Call) and _is_rope(traced, node):
                     traced.offer(offers, _PAIRING, node, code=quoted(node.func))
                 _offer_other_operands(offers, traced, node)
@@ -76,6 +87,8 @@ def _offer_operation(offers: Offers, traced: Traced, node: ast.BinOp | ast.Unary
         if tensors and called(node) in {*_GATES, "gelu"}:
             others = [name for name in (ACTIVATIONS if "lu" in called(node) else _GATES) if name != called(node)]
             traced.offer(offers, _FUNCTION, node, tensors[0], parameter=Choice(tuple(others)))
+    if operations := _other_operations(node):
+        traced.offer(offers, _OPERATION, node, parameter=Choice(operations))
     for name, operand in operands.items():
         value = traced.value(operand)
         if could_replace(value, result) and not _is_whole_line(traced, node, operand):
@@ -86,6 +99,24 @@ def _offer_operation(offers: Offers, traced: Traced, node: ast.BinOp | ast.Unary
     if is_sum and all(could_replace(traced.value(operand), result) for operand in operands.values()):
         for operand in operands.values():
             traced.offer(offers, _TERM, operand, parameter=scale_around(1.0), whole=quoted(node))
+
+
+def _offer_indices(offers: Offers, traced: Traced, node: ast.Call) -> None:
+    """An operation on indices can be left out too, as when a permutation is never inverted."""
+    result = traced.value(node)
+    for name, operand in _operands(node).items():
+        value = traced.value(operand)
+        if isinstance(value, Seen) and not value.is_float and value.shape == result.shape and value != result:
+            traced.offer(offers, _SKIP, node, name, kept=quoted(operand))
+
+
+def _other_operations(node: ast.AST) -> tuple[str, ...]:
+    """The other operators for an operator, and the other reductions for a reduction."""
+    if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS.values():
+        return tuple(name for name, operator in _OPERATORS.items() if type(node.op) is not operator)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _REDUCTIONS:
+        return tuple(name for name in _REDUCTIONS if name != node.func.attr)
+    return ()
 
 
 def _offer_constant(offers: Offers, traced: Traced, node: ast.expr) -> None:
@@ -148,6 +179,13 @@ def _call_function(tree: ast.AST, node: ast.expr, operand: str, name: str) -> No
     replace_node(tree, node, helper_call("function", name, _operands(node)[operand]))
 
 
+def _set_operation(_: ast.AST, node: Any, name: str) -> None:
+    if name in _OPERATORS:
+        node.op = _OPERATORS[name]()
+    else:
+        node.func.attr = name
+
+
 def _set_constant(tree: ast.AST, node: ast.expr, value: float) -> None:
     replace_node(tree, node, ast.Constant(value))
 
@@ -172,6 +210,8 @@ def _make(patches: Patches, fault: Fault) -> None:
             return Rewrite(label, _call_function, (more, fault.choice(tuple(FUNCTIONS))))
         if fault.kind in (_CONSTANT.kind, _TERM.kind) and isinstance(node, ast.expr) and not more:
             return Rewrite(label, _scale if fault.kind == _TERM.kind else _set_constant, (fault.number(),))
+        if fault.kind == _OPERATION.kind and _other_operations(node) and not more:
+            return Rewrite(label, _set_operation, (fault.choice(_other_operations(node)),))
         if fault.kind == _SKIP.kind and more in _operands(node):
             return Rewrite(label, _keep, (more,))
         if fault.kind == _OPERAND.kind and isinstance(node, ast.Name) and more in function.code.co_varnames:
@@ -185,4 +225,4 @@ def _make(patches: Patches, fault: Fault) -> None:
     rewrite(patches, fault, plan)
 
 
-MAKERS = {wording.kind: _make for wording in (_SKIP, _CONSTANT, _TERM, _FUNCTION, _OPERAND, _PAIRING)}
+MAKERS = {wording.kind: _make for wording in (_SKIP, _CONSTANT, _TERM, _FUNCTION, _OPERATION, _OPERAND, _PAIRING)}

@@ -14,6 +14,13 @@ from ..rewrites import Rewrite, Traced, quoted, replace_node, rewrite, traced_fu
 from ..trace import Seen, could_replace, is_float
 
 _SKIP = Wording("skip-line", Plainness.LINE, "skips a step of {site}: {code}", "Add this step to {site}: {code}.")
+_COPY = Wording(
+    "copy-line",
+    Plainness.LINE + 3,
+    "takes `{kept}` as it is for the result of {code}, in {site}",
+    "Add this step to {site}: {code}.",
+    is_rare=True,
+)
 _REPEAT = Wording(
     "repeat-line", Plainness.MODULE + 4, "does a step of {site} twice: {code}", "Do this once in {site}: {code}."
 )
@@ -54,6 +61,9 @@ def _offer_statement(offers: Offers, traced: Traced, statement: ast.stmt) -> Non
         traced.offer(offers, _SKIP, statement)
         if isinstance(statement, ast.AugAssign) or _written(statement) & _read(statement):
             traced.offer(offers, _REPEAT, statement)
+    elif isinstance(statement, ast.Assign) and not is_module:
+        for name in _passed_on(traced, statement.value):
+            traced.offer(offers, _COPY, statement, name, kept=name)
     if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Tuple):
         parts = traced.value(statement.value)
         if isinstance(parts, tuple) and len(parts) == len(target.elts):
@@ -61,6 +71,13 @@ def _offer_statement(offers: Offers, traced: Traced, statement: ast.stmt) -> Non
                 if could_replace(parts[first], parts[second]):
                     one, other = ast.unparse(target.elts[first]), ast.unparse(target.elts[second])
                     traced.offer(offers, _EXCHANGE, statement, f"{first}-{second}", first=one, second=other)
+
+
+def _passed_on(traced: Traced, value: ast.expr) -> list[str]:
+    """The variables that could stand for a whole expression. Its positional operands are left to `skip-operation`."""
+    inner = (node for part in ast.iter_child_nodes(value) for node in ast.walk(part) if node is not part)
+    names = (node for node in inner if isinstance(node, ast.Name))
+    return sorted({node.id for node in names if could_replace(traced.value(node), traced.value(value))})
 
 
 def _updates(traced: Traced, statement: ast.stmt) -> bool:
@@ -136,6 +153,10 @@ def _skip(tree: ast.AST, statement: ast.stmt) -> None:
     replace_node(tree, statement, ast.Pass())
 
 
+def _copy(_: ast.AST, statement: ast.Assign, name: str) -> None:
+    statement.value = ast.Name(name, ast.Load())
+
+
 def _repeat(tree: ast.AST, statement: ast.stmt) -> None:
     for block in blocks_in(tree):
         if statement in block:
@@ -167,10 +188,12 @@ def _make(patches: Patches, fault: Fault) -> None:
             count = len(getattr(node.targets[0], "elts", [])) if isinstance(node, ast.Assign) else 0
             pairs = {f"{a}-{b}": (a, b) for a, b in itertools.combinations(range(count), 2)}
             return Rewrite(label, _exchange, pairs[more]) if more in pairs else None
+        if fault.kind == _COPY.kind:
+            return Rewrite(label, _copy, (more,)) if isinstance(node, ast.Assign) and more in _read(node) else None
         return None if more else Rewrite(label, _skip if fault.kind == _SKIP.kind else _repeat)
 
     fault.no_value()
     rewrite(patches, fault, plan)
 
 
-MAKERS = {wording.kind: _make for wording in (_SKIP, _REPEAT, _DELAY, _EXCHANGE)}
+MAKERS = {wording.kind: _make for wording in (_SKIP, _COPY, _REPEAT, _DELAY, _EXCHANGE)}

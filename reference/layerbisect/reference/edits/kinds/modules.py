@@ -107,6 +107,9 @@ def _offer_attribute(offers: Offers, module: Any, name: str, value: float) -> No
             offers.add(_VALUE, module, f":{name}", scale_around(value), source, name=name, healthy=f"{value:.6g}")
     elif source and _TOP_K.search(name):
         offers.add(_VALUE, module, f":{name}", other_counts(value), source, name=name, healthy=str(value))
+    elif source and name == "group_size":
+        sizes = Choice(tuple(str(int(value * factor)) for factor in (0.25, 0.5, 2, 4, 8, 16) if value * factor >= 1))
+        offers.add(_VALUE, module, f":{name}", sizes, source, name=name, healthy=str(value))
 
 
 def other_counts(count: float) -> Choice:

@@ -1,6 +1,5 @@
 """Rope tables or position embeddings that are made for the wrong positions, or laid out in another way."""
 
-import re
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from ..edit import Choice, Fault, Offset, Parameter, Plainness, Rows, Scale, scale_around
 from ..offers import Offers, Wording
 from ..patches import Patches, named_arguments, with_arguments
-from ..places import Places, is_rotary
+from ..places import is_position_table, is_rotary
 from ..rehearsal import SideInputs
 
 _FIX = "Give {site} the positions that the model uses. They may be right in the dump, and wrong where they are used."
@@ -93,19 +92,40 @@ def offer(offers: Offers) -> None:
     trace, places = offers.trace, offers.places
     for module in trace.calls:
         place = places.of[module]
-        if _is_position_table(places, module):
+        if is_position_table(places, module):
             _offer_rules(offers, module, [rule for rule in _RULES if rule is not _SCALED and not rule.needs_planes])
         if place.stack is None or place.layer is None or place.path:
             continue
         if place.stack == "text" and _rotaries(offers.trace.model) and module in trace.layers_with_rope:
-            has_planes = any(hasattr(rotary, "mrope_section") for rotary in _rotaries(trace.model))
             # A rope sees only distances, so a shift of all rows changes nothing.
-            rules = [rule for rule in _RULES if rule is not _SHIFTED or offers.is_decoding]
-            rules = [rule for rule in rules if has_planes or not rule.needs_planes]
+            rules = [rule for rule in _rules_of_rope(trace.model) if rule is not _SHIFTED or offers.is_decoding]
             _offer_rules(offers, module, rules, site="the layer's rope")
             offers.add(_LAYOUT, module)
-            if has_planes:
+            if _has_planes(trace.model):
                 offers.add(_AXES, module, "", Choice(_AXIS_ORDERS))
+
+
+def fault_that_gives(model: Any, expected: Tensor, found: Tensor, prompt_rows: int) -> Fault | None:
+    """The edit of the rope that turns the model's positions into a port's: planes x rows, decode steps included."""
+    first = int((expected != found).any(0).int().argmax())
+    right, wrong, rules = int(expected[0, first]), int(found[0, first]), _rules_of_rope(model)
+    calls = expected[:, None].tensor_split(list(range(prompt_rows, expected.shape[1])), -1)
+    guesses: list[tuple[_Rule, int | None]] = [(rule, None) for rule in rules if rule.parameter is None]
+    if first < prompt_rows:  # a count that starts with the decode steps would hold for this prompt alone
+        guesses += [(rule, rows) for rule in rules if rule.parameter == Rows() for rows in (right, wrong) if rows > 0]
+    for rule, value in guesses:
+        move = copy(rule.move)
+        if torch.equal(torch.cat([move(call, value) for call in calls], -1)[:, 0], found):
+            return Fault(f"{rule.wording.kind}:layer", None if value is None else str(value))
+    return None
+
+
+def _has_planes(model: Any) -> bool:
+    return any(hasattr(rotary, "mrope_section") for rotary in _rotaries(model))
+
+
+def _rules_of_rope(model: Any) -> list[_Rule]:
+    return [rule for rule in _RULES if _rotaries(model) and (_has_planes(model) or not rule.needs_planes)]
 
 
 def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{site}") -> None:
@@ -114,10 +134,6 @@ def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{
             continue
         what, fix = (text.replace("{site}", site) for text in (rule.wording.what, rule.wording.fix))
         offers.add(replace(rule.wording, what=what, fix=fix), module, "", rule.parameter)
-
-
-def _is_position_table(places: Places, module: Any) -> bool:
-    return isinstance(module, nn.Embedding) and re.search("pos|wpe", places.of[module].path) is not None
 
 
 def _rotaries(model: Any) -> list[Any]:
@@ -186,7 +202,7 @@ def _wrap_position_users(patches: Patches, fault: Fault, around: Callable[..., A
             patches.wrap(module, partial(around, module))
 
     places, modules = patches.places, patches.places.find(fault, fault.target)
-    if _is_position_table(places, modules[0]):
+    if is_position_table(places, modules[0]):
         wrap_all(modules, patches)
     elif fault.target != "layer" or not (rotaries := _shared_and_own_rotaries(patches, modules)):
         raise fault.error("wants `layer` in a model with a rope, or a table of position embeddings")

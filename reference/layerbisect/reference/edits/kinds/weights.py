@@ -1,4 +1,4 @@
-"""Weights that a converter or loader got wrong: their values, their layout, or which tensor was taken."""
+"""Weights that a converter or loader got wrong: their values or their layout."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..edit import Choice, Fault, Plainness, scale_around
+from ..edit import Fault, Plainness, scale_around
 from ..offers import Offers, Wording
 from ..patches import Patches
 from ..places import is_norm
@@ -107,6 +107,13 @@ _RULES = [
         _is_kernel,
         lambda w: w.flip(list(range(2, w.ndim))),
     ),
+    _Rule(
+        _wording(
+            "one-frame", 2, "applies only the first frame of the kernel of {site}, where a picture fills them all"
+        ),
+        lambda *given: _is_patch_kernel(*given) and given[2].ndim == 5 and given[2].shape[2] > 1,
+        lambda w: w.index_fill(2, torch.arange(1, w.shape[2], device=w.device), 0),
+    ),
     _Rule(_wording("kernel-transposed", 2, "exchanges height and width in {site}"), _is_patch_kernel, lambda w: w.mT),
     _Rule(
         _wording("channels-reversed", 2, "reverses the input channels of {site}, as with BGR for RGB"),
@@ -147,22 +154,6 @@ _RULES = [
     ),
 ]
 _SCALED = _wording("scaled", 8, "multiplies `{name}` of {site} by {value}")
-_EXCHANGED = Wording(
-    "weight-exchanged",
-    Plainness.WEIGHT,
-    "exchanges the weights of {site} and `{other}`",
-    "Load the weights of {site} and `{other}` each under its own name.",
-)
-_COPIED = Wording(
-    "weight-copied", Plainness.WEIGHT + 2, "uses the weights of `{other}` for {site}", "Give {site} its own weights."
-)
-_OF_LAYER = Wording(
-    "weight-of-layer",
-    Plainness.WEIGHT + 6,
-    "uses the {value} layer's weights for {site}",
-    "Load the weights of {site} from its own layer.",
-)
-_NEIGHBOURS = {"previous": -1, "next": 1}
 
 
 def weights_of(module: Any) -> Iterator[tuple[str, Tensor]]:
@@ -183,11 +174,8 @@ def used_modules(offers: Offers) -> list[Any]:
 
 def offer(offers: Offers) -> None:
     for module in used_modules(offers):
-        weights = dict(weights_of(module))
-        for name, weight in weights.items():
+        for name, weight in weights_of(module):
             _offer_values(offers, module, name, weight)
-        if weights:
-            _offer_other_tensors(offers, module)
 
 
 def _offer_values(offers: Offers, module: Any, name: str, weight: Tensor) -> None:
@@ -199,30 +187,6 @@ def _offer_values(offers: Offers, module: Any, name: str, weight: Tensor) -> Non
             offers.add(rule.wording, module, f".{name}", with_like=is_bias or None, name=name)
     if is_bias or _is_bare(module, name, weight):  # as when each of several ranks adds the bias
         offers.add(_SCALED, module, f".{name}", scale_around(1.0, 4, 8), name=name)
-
-
-def _offer_other_tensors(offers: Offers, module: Any) -> None:
-    places, model = offers.places, offers.trace.model
-    place = places.of[module]
-    siblings = list(places.parent[module].children()) if place.path else []
-    alike = [other for other in siblings if _shapes(other) == _shapes(module)]
-    for index, other in enumerate(alike):
-        if other is not module and len(alike) <= 6:
-            if module in alike[:index]:
-                offers.add(
-                    _EXCHANGED, module, f":{places.of[other].name}", with_like=False, other=places.of[other].path
-                )
-            if is_norm(module):
-                offers.add(_COPIED, module, f":{places.of[other].name}", with_like=False, other=places.of[other].path)
-    table = model.language.get_input_embeddings()
-    if module is model.head and table.weight is not module.weight and table.weight.shape == module.weight.shape:
-        offers.add(_COPIED, module, f":{places.of[table].name}", other=places.of[table].path)
-    if place.stack and is_norm(module):
-        offers.add(_OF_LAYER, module, "", Choice(tuple(_NEIGHBOURS)))
-
-
-def _shapes(module: Any) -> dict[str, Any]:
-    return {name: weight.shape for name, weight in weights_of(module)}
 
 
 def find_weights(patches: Patches, fault: Fault) -> tuple[list[Any], str]:
@@ -248,35 +212,7 @@ def _scale(patches: Patches, fault: Fault) -> None:
         patches.edit_weight(module, name, lambda weight: weight * factor)
 
 
-def _take_weights(patches: Patches, module: Any, other: Any) -> None:
-    for name, weight in weights_of(other):
-        if _shapes(module).get(name) == weight.shape:
-            patches.edit_weight(module, name, partial(lambda taken, own: taken.data.to(own), weight))
-
-
-def _take_from_sibling(patches: Patches, fault: Fault) -> None:
-    fault.no_value()
-    target, _, source = fault.target.partition(":")
-    patches.places.find(fault, source)
-    for module in patches.places.find(fault, target):
-        for other in patches.places.in_layer(source, patches.places.of[module].layer)[:1]:
-            _take_weights(patches, module, other)
-            if fault.kind == _EXCHANGED.kind:
-                _take_weights(patches, other, module)
-
-
-def _take_from_neighbour(patches: Patches, fault: Fault) -> None:
-    step = _NEIGHBOURS[fault.choice(tuple(_NEIGHBOURS))]
-    for module in patches.places.find(fault, fault.target):
-        place = patches.places.of[module]
-        for other in patches.places.in_layer(place.name, place.layer + step) if place.layer is not None else []:
-            _take_weights(patches, module, other)
-
-
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
     **{rule.wording.kind: partial(_edit_values, rule) for rule in _RULES},
     _SCALED.kind: _scale,
-    _EXCHANGED.kind: _take_from_sibling,
-    _COPIED.kind: _take_from_sibling,
-    _OF_LAYER.kind: _take_from_neighbour,
 }
