@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..pages import aligned
 from .cases import MODELS, PRECISIONS, Case, CaseSet, Injected
 from .measures import MEASURES, NAMED, SECTIONS, Measure
 from .score import Scored
@@ -58,10 +59,7 @@ def model_lines(results: Sequence[Scored]) -> Iterator[str]:
 
 
 def _table(title: str, rows: list[list[str]]) -> Iterator[str]:
-    rows = [[title, *PRECISIONS], ["---"] * (1 + len(PRECISIONS)), *rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+    return aligned([[title, *PRECISIONS], *rows])
 
 
 def _cell(measure: Measure, results: Sequence[Scored], precision: str) -> str:

@@ -78,7 +78,7 @@ def _score(cases: list[Case], options: argparse.Namespace) -> list[Result]:
 
 
 def _runs(cases: list[Case], precisions: tuple[str, ...]) -> list[tuple[Case, str]]:
-    return [(case, precision) for case in cases for precision in precisions]
+    return [(case, precision) for case in cases for precision in precisions if precision in case.precisions]
 
 
 def _results(cases: list[Case], precisions: tuple[str, ...]) -> list[Result]:

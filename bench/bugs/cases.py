@@ -44,6 +44,11 @@ class Case:
         return self.folder.with_name("reference")
 
     @property
+    def precisions(self) -> tuple[str, ...]:
+        """Only a held-out bug is scored with both quantisers, which keeps a whole run near an hour and a half."""
+        return PRECISIONS if self.bug and self.bug.held_out else ("bf16", "q4")
+
+    @property
     def is_made(self) -> bool:
         return (self.folder / "truth.json").exists()
 

@@ -28,7 +28,7 @@ def make(cases: Sequence[Case], seed: int) -> Iterator[str]:
     truths = [workshop.truth(exact, case) for case in cases]
     for precision in PRECISIONS:
         model = converted(exact, precision)
-        for case in cases:
+        for case in (case for case in cases if precision in case.precisions):
             workshop.dump_port(model, case, precision)
         del model  # a real one takes gigabytes
     for case, truth in zip(cases, truths, strict=True):

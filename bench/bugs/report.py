@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from ..pages import aligned
 from .cases import DECODE_STEPS, PRECISIONS, STATED
 from .measures import LEAST_REPRODUCED, MEASURES, Measure, Result
 from .score import explain_flags
@@ -20,9 +21,9 @@ from the search, and nothing in it was changed for them.
 
 Each port runs a prompt of 50 to 90 tokens, with a picture if it takes one, and {steps} decode steps: in torch's bf16
 kernels, and with 4-bit weights. `q4` rounds as Q4_1 does, which `--explain` [recognises](explain.md#precision).
-`q4-searched` fits each block's range as the K-quants do, and is not recognised. A port
-dumps its inputs, each layer's output, `final_norm` and `argmax`, and `probe --explain` is told only the precision. A
-crash or a timeout is a miss.
+The held-out bugs also run as `q4-searched`, which fits each block's range as the K-quants do, and is not recognised. A
+port dumps its inputs, each layer's output, `final_norm` and `argmax`, and `probe --explain` is told only the
+precision. A crash or a timeout is a miss.
 
 - The **first tap** is the first in which the same port, run in f32, has a row off by more than 1e-4.
 - A bug is **named** if the causes' `reproduce` flags, run in f32 on another prompt, make {share:.0%} of its squared
@@ -62,7 +63,7 @@ def table_lines(results: Sequence[Result]) -> Iterator[str]:
     held_out = [each for each in results if each.case.bug and each.case.bug.held_out]
     others = [each for each in results if each.case.bug and not each.case.bug.held_out]
     groups = {"all": results} | ({"not held out": others, "held out": held_out} if held_out else {})
-    rows = [["", "precision", *groups, "goal"], ["---"] * (len(groups) + 3)]
+    rows = [["", "precision", *groups, "goal"]]
     for measure in MEASURES:
         for precision in (low for low in PRECISIONS if measure.count(results, low)[1]):
             cells = [_cell(measure, group, precision) for group in groups.values()]
@@ -70,9 +71,7 @@ def table_lines(results: Sequence[Result]) -> Iterator[str]:
             rows.append(
                 [measure.label, precision, *cells, goal + ", missed" * (not measure.is_met(results, precision))]
             )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+    return aligned(rows)
 
 
 def page(results: Sequence[Result]) -> str:
@@ -86,7 +85,8 @@ def page(results: Sequence[Result]) -> str:
         own = [each for each in results if each.case.name == name]
         kind = bug.kind + ", held out" * bug.held_out
         cells = [f"[{bug.name}]({bug.link}): {bug.summary}", f"`{bug.model}`", kind, f"{own[0].truth.error:.2%}"]
-        lines.append(f"| {' | '.join([*cells, *map(_outcome, own)])} |")
+        outcomes = {each.precision: _outcome(each) for each in own}
+        lines.append(f"| {' | '.join([*cells, *(outcomes.get(low, '') for low in PRECISIONS)])} |")
     return "\n".join(lines) + "\n"
 
 

@@ -38,6 +38,12 @@ class Subject:
     def explain(self, ours, *flags, expect=1):
         return probe("--explain", self.ref, ours, "--json", *flags, expect=expect).json
 
+    def unnamed_step(self, model, folder):
+        """The wrong step of a port for which no cause may be named."""
+        report = self.explain(self.dump(model, folder))
+        assert report["causes"] == []
+        return report["step"]
+
 
 class Tiny(Subject):
     def __init__(self, model_type, folder):

@@ -91,7 +91,7 @@ def test_an_error_that_is_no_gain_is_pinned_to_no_matrix(tiny, tmp_path):
     model = subject.load()
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output.roll(1, 1))
     report = subject.explain(subject.dump(model, tmp_path))
-    assert (report["tap"], report["causes"], report["step"]["site"]) == ("layer.1.out", [], None)
+    assert (report["tap"], report["causes"], report["step"]["site"]) == ("layer.1.out", [], "mlp")
 
 
 def test_the_users_guesses_are_proved_or_measured(tiny, tmp_path):

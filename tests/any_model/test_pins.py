@@ -8,12 +8,6 @@ from any_port import PROMPT, Subject
 from support import Dump
 
 
-def explained_step(subject, model, folder):
-    report = subject.explain(subject.dump(model, folder))
-    assert report["causes"] == []
-    return report["step"]
-
-
 def test_a_mistake_in_some_rows_is_found_on_those_rows(tiny, tmp_path):
     subject = tiny("mistral")
     model = subject.load()
@@ -22,7 +16,7 @@ def test_a_mistake_in_some_rows_is_found_on_those_rows(tiny, tmp_path):
         return torch.cat([output[:, :32], args[0][:, 32:].relu()], 1)
 
     model.model.layers[1].mlp.act_fn.register_forward_hook(relu_in_last_tile)
-    step = explained_step(subject, model, tmp_path)
+    step = subject.unnamed_step(model, tmp_path)
     assert "from row 32 on" in step["summary"] and step["site"].startswith("mlp") and "uses relu" in step["shape"]
 
 
@@ -36,7 +30,7 @@ def test_wrong_softmax_sums_are_pinned_to_the_heads(tiny, tmp_path):
         return (heads * (0.5 + torch.rand(*heads.shape[:-1], 1, generator=random)).to(heads)).flatten(-2)
 
     attention.o_proj.register_forward_pre_hook(rescale)
-    step = explained_step(subject, model, tmp_path)
+    step = subject.unnamed_step(model, tmp_path)
     assert step["site"] == "self_attn.o_proj" and step["shape"].startswith("each head of each row")
 
 
@@ -45,7 +39,7 @@ def test_a_stray_bias_is_pinned_to_its_matrix(tiny, tmp_path):
     model = subject.load()
     bias = torch.randn(model.config.hidden_size, generator=torch.Generator().manual_seed(0))
     model.model.layers[1].self_attn.o_proj.register_forward_hook(lambda _, __, rows: rows + 0.1 * bias.to(rows))
-    step = explained_step(subject, model, tmp_path)
+    step = subject.unnamed_step(model, tmp_path)
     assert step["site"].startswith("self_attn.") and "the same vector is added" in step["shape"]
 
 
@@ -136,7 +130,7 @@ def test_a_wrong_page_of_keys_is_pinned_to_the_attention(tiny, tmp_path):
         return args, kwargs | {"attention_mask": mask}
 
     model.model.layers[1].self_attn.register_forward_pre_hook(lose_a_page, with_kwargs=True)
-    step = explained_step(subject, model, tmp_path / "ours")
+    step = subject.unnamed_step(model, tmp_path / "ours")
     assert step["site"] == "self_attn" and f"{len(subject.truth['ids']) - 30} miss keys" in step["shape"]
 
 
@@ -186,7 +180,7 @@ def test_columns_that_only_decode_steps_lose_are_pinned_to_their_matrix(tiny, tm
             rows[..., 40:77] = 0
 
     model.model.layers[1].mlp.up_proj.register_forward_hook(lose_columns)
-    step = explained_step(subject, model, tmp_path)
+    step = subject.unnamed_step(model, tmp_path)
     assert step["tap"] == "decode.layer.1.out" and step["site"].startswith("mlp.") and "nothing" in step["shape"]
 
 
@@ -196,7 +190,7 @@ def test_wrong_block_scales_are_pinned_to_their_matrix(tiny, tmp_path):
     weight = model.model.layers[2].mlp.gate_proj.weight
     blocks = weight.view(len(weight) // 32, 32, -1, 32)
     blocks *= 0.5 + torch.rand(len(blocks), 1, blocks.shape[2], 1, generator=torch.Generator().manual_seed(0))
-    step = explained_step(subject, model, tmp_path)
+    step = subject.unnamed_step(model, tmp_path)
     assert step["site"] == "mlp.gate_proj" and step["shape"].startswith("each block of 32 x 32 weights")
 
 
@@ -211,7 +205,7 @@ def test_garbage_in_a_few_channels_is_pinned_to_its_block(tiny, tmp_path, matrix
         return rows
 
     model.model.layers[1].get_submodule(matrix).register_forward_pre_hook(spoil)
-    step = explained_step(subject, model, tmp_path)
+    step = subject.unnamed_step(model, tmp_path)
     assert step["site"] == matrix.partition(".")[0] and "lies in 6 directions" in step["shape"]
 
 

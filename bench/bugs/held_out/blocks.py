@@ -1,75 +1,69 @@
-"""Norms, routers, experts and scans."""
-
-from typing import Any
+"""Embeddings, MLPs, routers and experts."""
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from ..patcher import Patcher
-from ..registry import model_bug
+from ..registry import GPT2, GRANITE, model_bug
 
 
-@model_bug("qwen3_5_text", "https://github.com/Blaizzy/mlx-vlm/pull/1556")
-def norm_offset_added_twice(port: Patcher) -> None:
-    """The loader adds 1 to the norms' weights, though the converter has added it already."""
-    for norm in port.decoder.modules():
-        if type(norm) is type(port.decoder.norm):
-            port.edit(norm.weight, lambda weight: weight + 1)
+@model_bug(GRANITE, "https://github.com/ggml-org/llama.cpp/pull/24357")
+def embedding_multiplier_skipped(port: Patcher) -> None:
+    """The embeddings enter the first layer without `embedding_multiplier`."""
+    port.set(port.decoder, "embedding_multiplier", 1.0)
 
 
-@model_bug("gemma4", "https://github.com/NVIDIA-NeMo/Megatron-Bridge/pull/4201")
-def mlp_norm_from_wrong_tensor(port: Patcher) -> None:
-    """The norm before the MLP is loaded from `post_attention_layernorm`, as in Llama, where that is another norm."""
-    for layer in port.layers:
-        port.set(layer.pre_feedforward_layernorm, "weight", layer.post_attention_layernorm.weight)
+@model_bug("gemma4", "https://github.com/paiml/aprender/pull/2096")
+def silu_for_gelu(port: Patcher) -> None:
+    """The dense MLP runs Llama's fused SwiGLU, so its gate gets SiLU in place of GELU."""
+    for mlp in port.each("mlp"):
+        port.set(mlp, "act_fn", nn.SiLU())
 
 
-@model_bug("nemotron_h", "https://github.com/ggml-org/llama.cpp/pull/15507")
-def gated_norm_across_groups(port: Patcher) -> None:
-    """Mamba's gated norm spans all groups, not each alone; in the report it was the port that had the groups."""
-    for norm in port.each("mixer.norm"):
-        port.set(norm, "group_size", len(norm.weight))
+@model_bug(GPT2, "https://github.com/nntile/nntile/pull/370")
+def mlp_biases_dropped(port: Patcher) -> None:
+    """The MLP's two matrices are built without their biases."""
+    for matrix in port.each("mlp.c_fc") + port.each("mlp.c_proj"):
+        port.edit(matrix.bias, torch.zeros_like)
 
 
-@model_bug("deepseek_v3", "https://github.com/vllm-project/vllm/pull/13474")
-def expert_groups_ranked_by_best(port: Patcher) -> None:
-    """A group of experts is ranked by its best score, as in DeepSeek-V2, not by the sum of its best two."""
+@model_bug("gpt_oss", "https://github.com/sgl-project/sglang/pull/39032")
+def swiglu_constants_ignored(port: Patcher) -> None:
+    """The experts run the usual SwiGLU, without the model's factor inside the sigmoid or the 1 that it adds to up."""
+    for experts in port.each("mlp.experts"):
+        port.set(experts, "_apply_gate", lambda both: nn.functional.silu(both[..., ::2]) * both[..., 1::2])
 
-    def by_best(right: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        router, logits = right.__self__, right(hidden)[0]
-        groups = (logits.sigmoid() + router.e_score_correction_bias).unflatten(-1, (router.num_group, -1))
-        best = groups.amax(-1, keepdim=True)
-        is_kept = best >= best.topk(router.topk_group, -2).values[:, -1:]
-        chosen = (groups * is_kept).flatten(-2).topk(router.top_k).indices
-        weights = logits.sigmoid().gather(1, chosen)
-        return logits, weights / weights.sum(-1, keepdim=True) * router.routed_scaling_factor, chosen
 
+@model_bug("mixtral", "https://github.com/edwardcapriolo/deliverance/pull/88")
+def expert_outputs_unweighted(port: Patcher) -> None:
+    """The router's scores only choose the experts, whose outputs are then added in full."""
+    for experts in port.each("mlp.experts"):
+        port.wrap(experts, lambda right, hidden, chosen, weights: right(hidden, chosen, torch.ones_like(weights)))
+
+
+@model_bug("glm4_moe", "https://github.com/leonickson1/Swiftlet/pull/6")
+def expert_weights_not_renormalised(port: Patcher) -> None:
+    """`norm_topk_prob` falls back on false, so the chosen experts' weights don't add up to 1."""
     for router in port.each("mlp.gate"):
-        port.wrap(router, by_best)
+        port.set(router, "norm_topk_prob", False)
 
 
-@model_bug("lfm2_moe", "https://github.com/ml-explore/mlx-lm/pull/1354")
-def router_softmax_not_sigmoid(port: Patcher) -> None:
-    """The router scores the experts with a softmax in place of a sigmoid, and keeps their bias in the weights."""
-
-    def softmax(right: Any, hidden: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = right(hidden, bias)[0]
-        weights, chosen = (logits.float().softmax(-1) + bias).topk(right.__self__.top_k)
-        return logits, (weights / weights.sum(-1, keepdim=True)).type_as(logits), chosen
-
-    for router in port.each("feed_forward.gate"):
-        port.wrap(router, softmax)
+@model_bug("deepseek_v3", "https://github.com/ml-explore/mlx-examples/pull/882")
+def expert_groups_ignored(port: Patcher) -> None:
+    """The router chooses among all experts, not only among those of the best groups."""
+    for router in port.each("mlp.gate"):
+        port.set(router, "topk_group", router.num_group)
 
 
-@model_bug("qwen2_moe", "https://github.com/NousResearch/torchtitan/pull/36")
-def shared_expert_ungated(port: Patcher) -> None:
-    """The shared expert's gate is loaded and never used, so its output is added in full."""
-    for gate in port.each("mlp.shared_expert_gate"):
-        port.wrap(gate, lambda right, hidden: torch.full_like(right(hidden), torch.inf))
+@model_bug("deepseek_v3", "https://github.com/sgl-project/sglang/pull/28237")
+def shared_expert_divided_by_routed_scale(port: Patcher) -> None:
+    """The shared expert is divided by `routed_scaling_factor`, to cancel a product that this path never takes."""
+    for expert in port.each("mlp.shared_experts"):
+        port.wrap(expert, lambda right, hidden: right(hidden) / port.config.routed_scaling_factor)
 
 
-@model_bug("mamba2", "https://github.com/1bit-MONSTER/1bit-MONSTER/pull/1469")
-def decay_exponentiated_twice(port: Patcher) -> None:
-    """The file holds Mamba's decay rate, `-exp(A_log)`, and the port reads it as `A_log`."""
-    for mixer in port.each("mixer"):
-        port.edit(mixer.A_log, lambda logarithm: -logarithm.exp())
+@model_bug("qwen2_moe", "https://github.com/sgl-project/sglang/pull/40754")
+def shared_expert_not_loaded(port: Patcher) -> None:
+    """The loader finds no place for the shared expert's weights, so it gives zeros."""
+    for matrix in port.each("mlp.shared_expert.down_proj"):
+        port.edit(matrix.weight, torch.zeros_like)

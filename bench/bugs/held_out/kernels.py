@@ -1,120 +1,94 @@
-"""Softmaxes, strides, caches, dispatch and scales."""
+"""Launch grids, tiles and sums over ranks."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..patcher import Patcher, is_decode
 from ..registry import Place, kernel_bug
-from ..reported.kernels import _ATTENTION, _MLP, _wrap_attention_kernel
-
-_NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
+from ..reported.common import wrap_attention_kernel
 
 
-@kernel_bug("qwen2", "https://github.com/paiml/aprender/issues/2753")
-def online_softmax_never_rescaled(port: Patcher) -> Place:
-    """The decode kernel's running softmax never shrinks what it has summed when it meets a greater score."""
-
-    def stale(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **others: Any) -> Any:
-        if is_decode(query):
-            scores = query @ key.repeat_interleave(module.num_key_value_groups, 1).mT * module.scaling
-            mask = -scores.cummax(-1).values
-        return right(module, query, key, value, mask, **others)
-
-    _wrap_attention_kernel(port, stale)
-    return Place(["self_attn"], decode_only=True)
-
-
-@kernel_bug("gpt_oss", "https://github.com/ROCm/rocm-libraries/issues/12227")
-def sink_counted_by_two_splits(port: Patcher) -> Place:
-    """Where the window masks a decode step's first split of keys, both that split and the next count the sink."""
-    layers = [index for index, kind in enumerate(port.config.layer_types) if kind == "sliding_attention"]
-
-    def twice(right: Any, module: Any, query: Tensor, *args: Any, **others: Any) -> Any:
-        output, weights = right(module, query, *args, **others)
-        if is_decode(query) and module.layer_idx in layers:
-            sink_share = 1 - weights.float().sum(-1, keepdim=True).transpose(1, 2)
-            output = (output / (1 + sink_share)).type_as(output)
-        return output, weights
-
-    _wrap_attention_kernel(port, twice)
-    return Place(["self_attn"], layers, decode_only=True)
-
-
-@kernel_bug("phi3", "https://github.com/huggingface/kernels-community/issues/106")
-def activation_ignores_row_stride(port: Patcher) -> Place:
-    """The activation's kernel reads the gate's half of a fused output as if its rows lay end to end."""
-
-    def contiguous(right: Any, gate: Tensor) -> Any:
-        return right(gate.as_strided((gate.numel(),), (1,)).view(gate.shape))
-
-    for activation in port.each(site := "mlp.activation_fn"):
-        port.wrap(activation, contiguous)
-    return Place([site], first_row=1)
-
-
-@kernel_bug("deepseek_v2", "https://github.com/vllm-project/vllm/pull/17091")
-def rope_ignores_head_stride(port: Patcher) -> Place:
-    """The rope's kernel turns a slice of each query head in place, and takes the slices to lie end to end."""
-
-    def contiguous(right: Any, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        batch_stride, _, row_stride, _ = query.stride()
-        misread = query.as_strided(query.shape, (batch_stride, query.shape[-1], row_stride, 1))
-        turned, key = right(misread, key, angles)
-        misread.copy_(turned)
-        return query, key
-
-    port.wrap(port.code, contiguous, "apply_rotary_emb")
-    return Place(["self_attn"], first_row=1)  # row 0 isn't turned
-
-
-@kernel_bug("llama", "https://github.com/tenstorrent/tt-metal/issues/54742")
-def cache_write_misses_next_head(port: Patcher) -> Place:
-    """A core that fills the cache past a head's end stays in that head, so the next head's first slots stay empty."""
-    lost = port.draw.randint(4, 40)
-
-    def holed(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **others: Any) -> Any:
-        key, value = key.clone(), value.clone()
-        key[:, 1:, :lost] = value[:, 1:, :lost] = 0
-        return right(module, query, key, value, *args, **others)
-
-    _wrap_attention_kernel(port, holed)
-    return Place(["self_attn"])
-
-
-@kernel_bug("mamba2", "https://github.com/1bit-MONSTER/1bit-MONSTER/issues/1154")
-def decode_norm_without_weight(port: Patcher) -> Place:
-    """Mamba's decode kernel is never passed the gated norm's weight, and uses ones."""
-
-    def unweighted(right: Any, hidden: Tensor, gate: Tensor) -> Any:
-        output = right(hidden, gate)
-        return output / right.__self__.weight if is_decode(gate) else output
-
-    for norm in port.each(site := "mixer.norm"):
-        port.wrap(norm, unweighted)
+@kernel_bug("olmoe", "https://github.com/ROCm/aiter/pull/4451")
+def small_batch_experts_give_zeros(port: Patcher) -> Place:
+    """The experts' kernel that is chosen for few rows writes nothing, so decode steps get zeros."""
+    for experts in port.each(site := "mlp.experts"):
+        port.wrap(experts, lambda right, hidden, *routing: right(hidden, *routing) * (not is_decode(hidden)))
     return Place([site], decode_only=True)
 
 
-@kernel_bug("mixtral", "https://github.com/vcruz305/vllm-exl3/issues/2")
-def expert_choices_read_flat(port: Patcher) -> Place:
-    """The experts' kernel indexes a flattened list of choices by row, so each row gets one expert, mostly another's."""
+@kernel_bug("hunyuan_v1_dense", "https://github.com/mni-ml/framework/pull/39")
+def head_wider_than_block(port: Patcher) -> Place:
+    """The attention kernel has a thread for each channel and too few threads, so the end of each head stays zero."""
+    threads = port.draw.randint(port.config.head_dim // 4, port.config.head_dim * 3 // 4)
 
-    def flat(right: Any, hidden: Tensor, *routing: Tensor) -> Any:
-        return right(hidden, *(each.flatten()[: len(hidden), None] for each in routing))
+    def capped(right: Any, *args: Any, **others: Any) -> Any:
+        output, weights = right(*args, **others)
+        output[..., threads:] = 0
+        return output, weights
 
-    for experts in port.each(site := "mlp.experts"):
-        port.wrap(experts, flat)
+    wrap_attention_kernel(port, capped)
+    return Place(["self_attn"])
+
+
+@kernel_bug("glm", "https://github.com/meta-pytorch/applied-ai/issues/25")
+def tile_row_from_wrong_grid_side(port: Patcher) -> Place:
+    """A program's row of tiles is its id modulo the number of columns, not of rows, so some tiles are never written."""
+    height, width = port.draw.randint(16, 40), port.draw.randint(16, 40)
+
+    def scattered(right: Any, hidden: Tensor) -> Any:
+        output = right(hidden)
+        if is_decode(hidden):
+            return output
+        rows, columns = torch.arange(output.shape[-2]) // height, torch.arange(output.shape[-1]) // width
+        down, across = int(rows[-1]) + 1, int(columns[-1]) + 1
+        programs, written = torch.arange(down * across), torch.zeros(max(down, across), across)
+        written[programs % across, programs // down] = 1
+        return output * written[rows[:, None], columns].type_as(output)
+
+    for matrix in port.each(site := "mlp.gate_up_proj"):
+        port.wrap(matrix, scattered)
     return Place([site])
 
 
-@kernel_bug("mistral", "https://github.com/ml-explore/mlx/issues/3550")
-def one_row_drops_global_scale(port: Patcher) -> Place:
-    """The NVFP4 kernel for one row applies the blocks' scales and leaves out that of the whole matrix."""
+@kernel_bug("gpt_oss", "https://github.com/sgl-project/sglang/pull/37199")
+def experts_reduced_twice(port: Patcher) -> Place:
+    """The experts' output is summed over the ranks, and then again by the scatter that follows."""
+    ranks = port.draw.randint(2, 8)
+    for experts in port.each(site := "mlp.experts"):
+        port.wrap(experts, lambda right, *args: right(*args) * ranks)
+    return Place([site])
 
-    def unscaled(right: Any, hidden: Tensor) -> Any:
-        output = right(hidden)
-        return output * (_NVFP4_RANGE / right.__self__.weight.abs().max()) if is_decode(hidden) else output
 
-    for matrix in port.each(site := port.draw.choice(_ATTENTION + _MLP), layers := port.some_layers()):
-        port.wrap(matrix, unscaled)
-    return Place([site], layers, decode_only=True)
+@kernel_bug("qwen3_moe", "https://github.com/mirage-project/mirage/pull/722")
+def residual_from_every_rank(port: Patcher) -> Place:
+    """Each rank adds the residual to its experts' output before the ranks are summed."""
+    ranks = port.draw.randint(2, 4)
+    residuals: list[Tensor] = []
+
+    def keeping(right: Any, hidden: Tensor) -> Any:
+        residuals.append(hidden)
+        return right(hidden)
+
+    for layer in port.layers:
+        port.wrap(layer.post_attention_layernorm, keeping)
+        port.wrap(layer.mlp, lambda right, hidden: right(hidden) + (ranks - 1) * residuals.pop())
+    return Place(["mlp"])
+
+
+@kernel_bug("gemma2", "https://github.com/vllm-project/vllm-ascend/pull/14345")
+def norm_before_reduce(port: Patcher) -> Place:
+    """Each rank normalises its own part of the MLP's output, before the ranks are summed."""
+    ranks = port.draw.randint(2, 8)
+    parts: list[list[Tensor]] = []
+
+    def keeping(right: Any, hidden: Tensor) -> Any:
+        owners = torch.arange(hidden.shape[-1]) * ranks // hidden.shape[-1]
+        parts.append([right(hidden * (owners == rank)) for rank in range(ranks)])
+        return right(hidden)
+
+    for layer in port.layers:
+        port.wrap(layer.mlp.down_proj, keeping)
+        port.wrap(layer.post_feedforward_layernorm, lambda right, _: sum(map(right, parts.pop())))
+    return Place(["post_feedforward_layernorm"])

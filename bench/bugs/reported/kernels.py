@@ -1,17 +1,16 @@
-"""Tiles, launch grids, caches, dispatch and packed weights."""
+"""Tiles, launch grids, strides, softmaxes, dispatch and packed weights."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..patcher import Patcher, is_decode
 from ..registry import Place, kernel_bug
+from .common import ATTENTION_MATRICES, MLP_MATRICES, wrap_attention_kernel
 
-_MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-_ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
 _Q4_0_BLOCK = 32
+_NVFP4_RANGE = 448 * 6  # the largest block scale times the largest value
 
 
 @kernel_bug("llama", "https://github.com/ml-explore/mlx/issues/4250")
@@ -61,73 +60,6 @@ def norm_rows_past_the_grid(port: Patcher) -> Place:
     return Place([site], first_row=cores)
 
 
-@kernel_bug("mamba2", "https://github.com/vllm-project/vllm/pull/22034")
-def scan_state_lost_between_chunks(port: Patcher) -> Place:
-    """Each chunk of a prefill starts its scan from an empty state."""
-    chunk = port.draw.randint(12, 45)
-
-    def forgetful(right: Any, hidden: Tensor, step: Tensor, decay: Tensor, *b_and_c: Tensor, **settings: Any) -> Any:
-        chunks = zip(*(rows.split(chunk, 1) for rows in (hidden, step, *b_and_c)), strict=True)
-        scans = [right(rows, steps, decay, b, c, **settings) for rows, steps, b, c in chunks]
-        return torch.cat([output for output, _ in scans], 1), scans[-1][1]
-
-    port.wrap(port.code, forgetful, "mamba2_chunk_scan")
-    return Place(["mixer"], first_row=chunk)
-
-
-@kernel_bug("lfm2", "https://github.com/ggml-org/llama.cpp/pull/11445")
-def conv_state_not_saved(port: Patcher) -> Place:
-    """The last tokens are never written to the cache, so each decode step mixes its token with zeros."""
-
-    def from_zeros(right: Any, hidden: Tensor, state: Tensor, *args: Any, **others: Any) -> Any:
-        return right(hidden, torch.zeros_like(state), *args, **others)
-
-    port.wrap(port.code, from_zeros, "causal_conv1d_update")
-    return Place(["conv.conv"], decode_only=True)
-
-
-@kernel_bug("mistral", "https://github.com/vllm-project/vllm-metal/pull/144")
-def cache_offset_not_restored(port: Patcher) -> Place:
-    """A restored cache has its keys but an offset of 0, so decode steps are rotated as if they came first."""
-
-    def from_zero(right: Any, hidden: Tensor, position_ids: Tensor) -> Any:
-        return right(hidden, position_ids - port.prompt_rows * is_decode(hidden))
-
-    port.wrap(port.decoder.rotary_emb, from_zero)
-    return Place(["self_attn"], decode_only=True)
-
-
-@kernel_bug("smollm3", "https://github.com/Pushkinist/rMLX/pull/238")
-def cache_frozen_after_prefill(port: Patcher) -> Place:
-    """The cache grows only in the prefill, so the keys and values of decode steps are silently dropped."""
-
-    def frozen(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **others: Any) -> Any:
-        return right(module, query, key[:, :, : port.prompt_rows], value[:, :, : port.prompt_rows], None, **others)
-
-    _wrap_attention_kernel(port, frozen)
-    return Place(["self_attn"], decode_only=True)
-
-
-@kernel_bug("qwen3", "https://github.com/GeeeekExplorer/nano-vllm/pull/213")
-def chunk_reads_unwritten_keys(port: Patcher) -> Place:
-    """Each chunk of a prefill is told that the whole prompt is cached, and so reads slots that nothing has written."""
-    chunk = port.draw.randint(12, 45)
-
-    def overlong(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **others: Any) -> Any:
-        length, outputs = key.shape[2], []
-        end = length - query.shape[2]
-        for rows in query.split(chunk, 2):
-            count = rows.shape[2]
-            end += count
-            written = (nn.functional.pad(each[:, :, :end], (0, 0, 0, length - end)) for each in (key, value))
-            mask = query.new_full((1, 1, count, length), -torch.inf).triu(length - count + 1)  # aligned at its end
-            outputs.append(right(module, rows, *written, mask, **others)[0])
-        return torch.cat(outputs, 1), None
-
-    _wrap_attention_kernel(port, overlong)
-    return Place(["self_attn"])
-
-
 @kernel_bug("glm4_moe", "https://github.com/vllm-project/vllm-xpu-kernels/issues/453")
 def dispatch_keeps_first_row(port: Patcher) -> Place:
     """The kernel that sorts rows by expert writes only the first row's index, so no other row reaches an expert."""
@@ -151,7 +83,7 @@ def nibbles_read_interleaved(port: Patcher) -> Place:
             hidden = hidden.unflatten(-1, (-1, _Q4_0_BLOCK // 2, 2)).mT.flatten(-3)
         return right(hidden)
 
-    for matrix in port.each(site := port.draw.choice(_ATTENTION + _MLP), layers := port.some_layers()):
+    for matrix in port.each(site := port.draw.choice(ATTENTION_MATRICES + MLP_MATRICES), layers := port.some_layers()):
         port.wrap(matrix, interleaved)
     return Place([site], layers, decode_only=True)
 
@@ -165,16 +97,102 @@ def zero_point_off_by_one(port: Patcher) -> Place:
         groups = weight.unflatten(-1, (-1, group))
         return torch.flatten(groups - groups.abs().amax(-1, keepdim=True) * 2 / 15, -2)
 
-    for site in _MLP:
+    for site in MLP_MATRICES:
         for matrix in port.each(site):
             port.edit(matrix.weight, lowered)
-    return Place(_MLP)
+    return Place(MLP_MATRICES)
 
 
-def _wrap_attention_kernel(port: Patcher, wrong: Callable[..., Any]) -> None:
-    """Calls `wrong` in place of the kernel that the config chooses, with that kernel as its first argument."""
+@kernel_bug("qwen2", "https://github.com/paiml/aprender/issues/2753")
+def online_softmax_never_rescaled(port: Patcher) -> Place:
+    """The decode kernel's running softmax never shrinks what it has summed when it meets a greater score."""
 
-    def choose(right: Any, *choice: Any) -> Any:
-        return lambda *args, **others: wrong(right(*choice), *args, **others)
+    def stale(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **others: Any) -> Any:
+        if is_decode(query):
+            scores = query @ key.repeat_interleave(module.num_key_value_groups, 1).mT * module.scaling
+            mask = -scores.cummax(-1).values
+        return right(module, query, key, value, mask, **others)
 
-    port.wrap(port.code.ALL_ATTENTION_FUNCTIONS, choose, "get_interface")
+    wrap_attention_kernel(port, stale)
+    return Place(["self_attn"], decode_only=True)
+
+
+@kernel_bug("gpt_oss", "https://github.com/ROCm/rocm-libraries/issues/12227")
+def sink_counted_by_two_splits(port: Patcher) -> Place:
+    """Where the window masks a decode step's first split of keys, both that split and the next count the sink."""
+    layers = [index for index, kind in enumerate(port.config.layer_types) if kind == "sliding_attention"]
+
+    def twice(right: Any, module: Any, query: Tensor, *args: Any, **others: Any) -> Any:
+        output, weights = right(module, query, *args, **others)
+        if is_decode(query) and module.layer_idx in layers:
+            sink_share = 1 - weights.float().sum(-1, keepdim=True).transpose(1, 2)
+            output = (output / (1 + sink_share)).type_as(output)
+        return output, weights
+
+    wrap_attention_kernel(port, twice)
+    return Place(["self_attn"], layers, decode_only=True)
+
+
+@kernel_bug("phi3", "https://github.com/huggingface/kernels-community/issues/106")
+def activation_ignores_row_stride(port: Patcher) -> Place:
+    """The activation's kernel reads the gate's half of a fused output as if its rows lay end to end."""
+
+    def contiguous(right: Any, gate: Tensor) -> Any:
+        return right(gate.as_strided((gate.numel(),), (1,)).view(gate.shape))
+
+    for activation in port.each(site := "mlp.activation_fn"):
+        port.wrap(activation, contiguous)
+    return Place([site], first_row=1)
+
+
+@kernel_bug("deepseek_v2", "https://github.com/vllm-project/vllm/pull/17091")
+def rope_ignores_head_stride(port: Patcher) -> Place:
+    """The rope's kernel turns a slice of each query head in place, and takes the slices to lie end to end."""
+
+    def contiguous(right: Any, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        batch_stride, _, row_stride, _ = query.stride()
+        misread = query.as_strided(query.shape, (batch_stride, query.shape[-1], row_stride, 1))
+        turned, key = right(misread, key, angles)
+        misread.copy_(turned)
+        return query, key
+
+    port.wrap(port.code, contiguous, "apply_rotary_emb")
+    return Place(["self_attn"], first_row=1)  # row 0 isn't turned
+
+
+@kernel_bug("mamba2", "https://github.com/1bit-MONSTER/1bit-MONSTER/issues/1154")
+def decode_norm_without_weight(port: Patcher) -> Place:
+    """Mamba's decode kernel is never passed the gated norm's weight, and uses ones."""
+
+    def unweighted(right: Any, hidden: Tensor, gate: Tensor) -> Any:
+        output = right(hidden, gate)
+        return output / right.__self__.weight if is_decode(gate) else output
+
+    for norm in port.each(site := "mixer.norm"):
+        port.wrap(norm, unweighted)
+    return Place([site], decode_only=True)
+
+
+@kernel_bug("mixtral", "https://github.com/vcruz305/vllm-exl3/issues/2")
+def expert_choices_read_flat(port: Patcher) -> Place:
+    """The experts' kernel indexes a flattened list of choices by row, so each row gets one expert, mostly another's."""
+
+    def flat(right: Any, hidden: Tensor, *routing: Tensor) -> Any:
+        return right(hidden, *(each.flatten()[: len(hidden), None] for each in routing))
+
+    for experts in port.each(site := "mlp.experts"):
+        port.wrap(experts, flat)
+    return Place([site])
+
+
+@kernel_bug("mistral", "https://github.com/ml-explore/mlx/issues/3550")
+def one_row_drops_global_scale(port: Patcher) -> Place:
+    """The NVFP4 kernel for one row applies the blocks' scales and leaves out that of the whole matrix."""
+
+    def unscaled(right: Any, hidden: Tensor) -> Any:
+        output = right(hidden)
+        return output * (_NVFP4_RANGE / right.__self__.weight.abs().max()) if is_decode(hidden) else output
+
+    for matrix in port.each(site := port.draw.choice(ATTENTION_MATRICES + MLP_MATRICES), layers := port.some_layers()):
+        port.wrap(matrix, unscaled)
+    return Place([site], layers, decode_only=True)

@@ -1,0 +1,92 @@
+"""Bugs that are patched into transformers, and judged as the benchmark judges them: a name must reproduce the bug."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import reference
+from transformers.models.mistral import modeling_mistral
+
+from bench.bugs.__main__ import ROOT
+from bench.bugs.cases import Case
+from bench.bugs.dumps import reproduced_share
+from bench.bugs.make import make
+from bench.bugs.measures import Result
+from bench.bugs.registry import Bug, all_bugs
+from bench.bugs.score import score
+
+REPORTED = {bug.name: bug for bug in all_bugs() if not bug.held_out}
+
+
+def scored(bug, precision, folder):
+    case = Case(folder, bug.model, bug)
+    list(make([case], seed=1))
+    score(case, precision, ROOT / "target" / "release")
+    return Result.load(case, precision)
+
+
+def keys_without_rope(port):
+    port.wrap(
+        port.code, lambda right, query, key, *tables: (right(query, key, *tables)[0], key), "apply_rotary_pos_emb"
+    )
+
+
+def gate_added(port):
+    for mlp in port.each("mlp"):
+        port.set(mlp, "forward", lambda x, mlp=mlp: mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) + mlp.up_proj(x)))
+
+
+def activation_after_last_matrix(port):
+    for matrix in port.each("mlp.down_proj", [1]):
+        port.wrap(matrix, lambda right, rows: torch.nn.functional.silu(right(rows)))
+
+
+def decode_from_zero(port):
+    def restarted(right, *args, **others):
+        positions, offsets = right(*args, **others)
+        return positions, torch.full_like(offsets, -positions.shape[-1])
+
+    port.wrap(port.model.model, restarted, "get_rope_index")
+
+
+def tower_rope_transposed(port):
+    port.wrap(port.model.model.visual.rotary_emb, lambda right, rows, positions: right(rows, positions.flip(-1)))
+
+
+@pytest.mark.parametrize(
+    ("model", "patch", "kind"),
+    [
+        ("mistral", gate_added, "other-operation"),
+        ("mistral", activation_after_last_matrix, "function-added"),
+        ("qwen2_vl", tower_rope_transposed, "tower-rope-axes"),
+        ("qwen2_vl", decode_from_zero, "positions-rule"),
+    ],
+)
+def test_an_edit_reproduces_the_bug_of_its_kind(model, patch, kind, tmp_path):
+    result = scored(Bug("bug", "model", model, "", "", False, patch), "bf16", tmp_path)
+    assert [cause["id"] for cause in result.answer.causes] == [kind] and result.is_named()
+
+
+def test_a_line_can_hand_on_one_of_its_inputs(tmp_path):
+    """The search names this bug as two skipped operations, which are tried first and compute the same."""
+    case = Case(tmp_path, "mistral", Bug("bug", "model", "mistral", "", "", False, keys_without_rope))
+    list(make([case], seed=1))
+    lines = Path(modeling_mistral.__file__).read_text().splitlines()
+    number = next(number for number, line in enumerate(lines, 1) if "k_embed = " in line)
+    flags = ["--fault", f"copy-line:self_attn:{number}:k", "--decode=3", "--dump", tmp_path / "made"]
+    reference(*case.truth().other_input, *flags)
+    assert reproduced_share(case.other_dump(with_bug=False), case.other_dump(with_bug=True), tmp_path / "made") > 0.999
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["mrope-offset-not-saved", "window-order-not-inverted", "position-table-not-resized", "gated-norm-across-groups"],
+)
+def test_a_reported_bug_is_named(name, tmp_path):
+    assert scored(REPORTED[name], "bf16", tmp_path).is_named()
+
+
+@pytest.mark.parametrize("name", ["alibi-slopes-per-rank", "cache-write-misses-next-head"])
+def test_an_edit_that_is_a_part_of_the_bug_is_not_named_at_4_bits(name, tmp_path):
+    result = scored(REPORTED[name], "q4", tmp_path)
+    assert result.answer.causes == [] and result.has_first_tap() and result.is_pinned()
