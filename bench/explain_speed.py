@@ -63,7 +63,11 @@ def _naming(cause: str, *command: object) -> Used:
     return used
 
 
-def granite(folder: Path) -> Iterator[Line]:
+def _name(model: str) -> str:
+    return Path(model).name.removesuffix("-Instruct")
+
+
+def granite(folder: Path, _: str) -> Iterator[Line]:
     import layerbisect
     import torch
     from transformers import AutoModelForCausalLM
@@ -77,36 +81,36 @@ def granite(folder: Path) -> Iterator[Line]:
     yield case.line("Granite 3.1 1B, 100 rows, layer taps, a derived cause", case.explain("config-ignored"), "2x")
 
 
-def rows(folder: Path) -> Iterator[Line]:
-    few, many = (Case(folder, SMOLLM2, count).with_fault().explain("rope-theta").seconds for count in (200, 2000))
-    work = "`--explain`, SmolLM2, 2,000 rows, layer taps"
+def rows(folder: Path, model: str) -> Iterator[Line]:
+    few, many = (Case(folder, model, count).with_fault().explain("rope-theta").seconds for count in (200, 2000))
+    work = f"`--explain`, {_name(model)}, 2,000 rows, layer taps"
     yield work, f"the same on 200 rows, {few:.1f} s", f"{many:.1f} s", f"{many / few:.1f}x", "4x"
 
 
-def served(folder: Path) -> Iterator[Line]:
-    case = Case(folder, SMOLLM2, 200).with_fault()
+def served(folder: Path, model: str) -> Iterator[Line]:
+    case = Case(folder, model, 200).with_fault()
     for name, glob in {"the top-k files": "topk.*", "`argmax`": "argmax.*"}.items():
         used = case.explain("rope-theta", "ids.*", glob)
-        yield case.line(f"SmolLM2, 200 rows, from {name} alone", used, "4x and 2 GB")
+        yield case.line(f"{_name(model)}, 200 rows, from {name} alone", used, "4x and 2 GB")
 
 
-def large(folder: Path) -> Iterator[Line]:
+def large(folder: Path, _: str) -> Iterator[Line]:
     case = Case(folder, str(published_size("minicpmv2_6")), 100).with_fault()
     yield case.line("a random checkpoint of 8B, 100 rows, layer taps", case.explain("rope-theta"), "3x and 4 GB")
 
 
-def check(folder: Path) -> Iterator[Line]:
-    case = Case(folder, SMOLLM2, 200).with_fault()
+def check(folder: Path, model: str) -> Iterator[Line]:
+    case = Case(folder, model, 200).with_fault()
     os.environ["LAYERBISECT_CACHE"] = str(folder / "cache")
     command = [LAYERBISECT, "check", case.model, case.ours, *case.request[1:]]
     _naming("rope-theta", *command)
     pairs = [(case.explain("rope-theta").seconds, _naming("rope-theta", *command).seconds) for _ in range(3)]
     alone, whole = map(min, zip(*pairs, strict=True))
-    work = "`layerbisect check`, SmolLM2, 200 rows, second run"
+    work = f"`layerbisect check`, {_name(model)}, 200 rows, second run"
     yield work, f"`--explain` alone, {alone:.1f} s", f"{whole:.1f} s", f"{whole - alone:+.1f} s", "+1 s"
 
 
-WORKS: dict[str, Callable[[Path], Iterator[Line]]] = {
+WORKS: dict[str, Callable[[Path, str], Iterator[Line]]] = {
     work.__name__: work for work in (granite, rows, served, large, check)
 }
 
@@ -114,7 +118,9 @@ WORKS: dict[str, Callable[[Path], Iterator[Line]]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench explain_speed", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"some of {', '.join(WORKS)} (default: all)")
-    names = parser.parse_args().works or list(WORKS)
+    parser.add_argument("--model", default=SMOLLM2, help="the small model, of one of probe's own families")
+    options = parser.parse_args()
+    names = options.works or list(WORKS)
     if not set(names) <= set(WORKS):
         parser.error(f"WORK is one of {', '.join(WORKS)}")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -122,7 +128,7 @@ def main() -> None:
     print(*table, sep="\n", flush=True)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            for line in WORKS[name](Path(folder)):
+            for line in WORKS[name](Path(folder), options.model):
                 table.append(f"| {' | '.join(line)} |")
                 print(table[-1], flush=True)
     if names == list(WORKS):
