@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from bench import ROOT
+
 from .timing import best_seconds
 
-COMPARE = Path(__file__).resolve().parents[1] / "target" / "release" / "compare"
+COMPARE = ROOT / "target" / "release" / "compare"
 LAYERS, ROWS, WIDTH = 32, 2048, 4096
 
 

@@ -22,13 +22,12 @@ from layerbisect.reference.cli import main as reference
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM
 
+from bench import GRANITE, ROOT
 from fixtures.shrink import Architecture, shrink
 
 from .accuracy.subjects import random_prompt
 from .full_size import measure
 
-ROOT = Path(__file__).resolve().parents[1]
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # How many prompts each model gets, and on how many of them an expert also dies.
 PROMPTS = {"mixtral": (40, 20), "deepseek_v3": (40, 20), GRANITE: (20, 5)}
 DECODE_STEPS = 3

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from layerbisect.reference.prose import prose
 
-from .full_size import RELEASE, ROOT, published_size
+from bench import GRANITE, ROOT, SMOLLM2
+
+from .full_size import RELEASE, published_size
 from .pages import write_between_marks
 from .timing import Used, measured
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FAULT = "rope-theta=10000"
 REFERENCE, LAYERBISECT = (Path(sys.executable).with_name(name) for name in ("reference", "layerbisect"))
 

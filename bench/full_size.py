@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from bench import ROOT
+
 from .timing import measured
 
-ROOT = Path(__file__).resolve().parents[1]
 RELEASE = ROOT / "target" / "release"
 PHOTO = ROOT / "fixtures" / "pictures" / "photo.jpg"  # 480x640
 

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 from huggingface_hub import snapshot_download
 
+from bench import SMOLVLM
+
 from .full_size import PHOTO, RELEASE, published_size
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = " ".join(["The quick brown fox jumps over the lazy dog."] * 10) + " Why"  # 109 rows with the template
 PROBE = [RELEASE / "probe", "--json"]
 SCRIPT = [sys.executable, "-m", "bench.transformers_script"]

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bench import ROOT
+
 from ..pages import write_between_marks
 from . import report
 from .cases import INDEX, KINDS, MODELS, PRECISIONS, VIEWS, Case, CaseSet
@@ -16,7 +18,6 @@ from .score import TOOLS, last_scored, score
 if TYPE_CHECKING:
     from .plan import Recipe
 
-ROOT = Path(__file__).resolve().parents[2]
 _MISSES = "misses.txt"
 _PAGE = ROOT / "docs" / "accuracy.md"
 _PUBLISHED_SEED = 6

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
+
+from bench import ROOT
 
 from .cases import KINDS, PRECISIONS, VIEWS, Case, Injected
 from .score import Answer, Scored
 
-_FAULTS_PAGE = Path(__file__).resolve().parents[2] / "docs" / "faults.md"
+_FAULTS_PAGE = ROOT / "docs" / "faults.md"
 
 Test = Callable[[Case, Answer], bool | None]  # None where the case has nothing to test
 

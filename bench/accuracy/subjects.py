@@ -10,13 +10,13 @@ from layerbisect.reference.checkpoint import find_checkpoint
 from layerbisect.reference.cli import main as reference
 from PIL import Image
 
+from bench import SMOLVLM
 from fixtures import make as fixtures
 from fixtures.make.checkpoint import build
 from fixtures.make.pictures import blobs, landscape
 
 from . import taps
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DECODE_STEPS = 3
 TAPS_WITH_BLOCKS = "layers,layer.*.attn,layer.*.mlp"
 

@@ -12,12 +12,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from bench import ROOT
+
 from . import report
 from .cases import PRECISIONS, Case, all_cases
 from .measures import Result
 from .score import score
 
-ROOT = Path(__file__).resolve().parents[2]
 _PUBLISHED_SEED = 1
 
 

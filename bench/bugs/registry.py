@@ -8,9 +8,6 @@ from typing import Literal
 
 from .patcher import Patcher
 
-GPT2 = "openai-community/gpt2"
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
 
 @dataclass(frozen=True)
 class Place:

@@ -9,11 +9,12 @@ from unittest import mock
 import torch
 import transformers
 
+from bench import ROOT
 from fixtures.make.pictures import blobs
 from fixtures.shrink import Architecture, shrink
 from fixtures.shrink.overrides import OVERRIDES
 
-_CORPUS = Path(__file__).resolve().parents[2] / "fixtures" / "make" / "corpus.txt"
+_CORPUS = ROOT / "fixtures" / "make" / "corpus.txt"
 _PICTURE = (112, 168)  # wider than one window of Qwen2.5-VL's tower
 _GROUPED = {"num_key_value_heads": 2}
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

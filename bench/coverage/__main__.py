@@ -13,12 +13,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from bench import ROOT
 from fixtures.shrink import Architecture, architectures
 
 from . import table
 from .trial import Outcome, attempt
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 def main() -> int:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from bench import ROOT
+
 from ..accuracy.score import ask
 from .plan import ENGINES, MODELS, PROMPTS, Run
 
-ROOT = Path(__file__).resolve().parents[2]
 _TOOLS = ("compare", "served", "explain")
 
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench import GPT2, GRANITE, SMOLLM2, SMOLVLM
+
 MODELS = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
-    "gpt2": "openai-community/gpt2",
-    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smollm2": SMOLLM2,
+    "smolvlm": SMOLVLM,
+    "gpt2": GPT2,
+    "granite": GRANITE,
 }
 PROMPTS = ("short", "prose", "long", "one-word", "one-sentence", "numbers")
 # Granite takes minutes where the others take seconds, so it gets fewer prompts, and `--explain` fewer still.

@@ -78,6 +78,12 @@ pub trait Backend {
         None
     }
 
+    /// A hypothesis whose parameter is [`Fitted`](crate::Parameter::Fitted), with the values that reproduce the port's
+    /// output in these `rows` best as its one choice.
+    fn fit_values(&self, _step: usize, _mistakes: &Candidates, _key: &str, _rows: &[usize]) -> Option<Hypothesis> {
+        None
+    }
+
     /// The path of the module that makes a block of the layer in which the step ends.
     fn module_of(&self, _step: usize, _block: Part) -> Option<String> {
         None

@@ -58,6 +58,11 @@ const FEWEST_ROWS: usize = 16;
 /// rounding makes in each row, or three choices that rounding can't make.
 pub const REFUTING_LOSS: f64 = 8.0;
 
+/// The same for any number of rows.
+pub fn refuting_loss(rows: usize) -> f64 {
+    REFUTING_LOSS * (rows as f64 / FEWEST_ROWS as f64).max(1.0)
+}
+
 /// The numbers of rows on which a step is searched before all are. The port's own start at `first_row`.
 pub fn shorter_prompts(step: &Step, first_row: usize) -> Vec<usize> {
     let can_be_cut = step.is_text() && !step.to.decode && !is_cheap(step);

@@ -31,6 +31,8 @@ pub enum Parameter {
     Scale(Scale),
     Rows(RowCount),
     Offset(Offset),
+    /// More numbers than a search could try, which the backend fits itself.
+    Fitted,
 }
 
 impl Parameter {
@@ -153,6 +155,12 @@ impl Candidate {
 
     pub(crate) fn has_value(&self) -> bool {
         !matches!(self.parameter(), Parameter::None)
+    }
+
+    /// Whether it surely changes none of the first `rows`.
+    pub(crate) fn spares(&self, rows: usize) -> bool {
+        matches!(self.parameter(), Parameter::Rows(count) if count.spares_earlier_rows)
+            && self.setting.number >= rows as f64
     }
 
     pub(crate) fn at(&self, setting: Setting) -> Self {

@@ -24,15 +24,15 @@ pub trait Reference {
 #[derive(Deserialize)]
 pub struct Model {
     /// The most tokens that it takes.
-    pub context: Option<usize>,
+    pub(crate) context: Option<usize>,
     /// Of its sliding or chunked attention.
-    pub window: Option<usize>,
-    pub has_template: bool,
+    pub(crate) window: Option<usize>,
+    pub(crate) has_template: bool,
     pub has_tower: bool,
     /// The text of each id.
-    pub tokens: Vec<String>,
+    pub(crate) tokens: Vec<String>,
     /// The ids that stand for image rows, and so can't be fed as text.
-    pub placeholders: Vec<i64>,
+    pub(crate) placeholders: Vec<i64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -46,12 +46,12 @@ pub enum Prompt {
 /// A prompt, and the tokens that the server went on with.
 #[derive(Serialize)]
 pub struct Run<'a> {
-    pub prompt: &'a Prompt,
+    pub(crate) prompt: &'a Prompt,
     /// How many tokens the server made of it. A template may take a message with a picture as a list of parts or as one
     /// string, and this chooses between its two results.
-    pub counted: Option<usize>,
-    pub then: &'a [i64],
+    pub(crate) counted: Option<usize>,
+    pub(crate) then: &'a [i64],
     /// Whether those are decode steps in the dump. Otherwise they are more rows of the prompt, which costs less.
-    pub as_steps: bool,
-    pub floors: &'a [Precision],
+    pub(crate) as_steps: bool,
+    pub(crate) floors: &'a [Precision],
 }

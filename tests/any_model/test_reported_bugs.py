@@ -7,7 +7,7 @@ import torch
 from support import reference
 from transformers.models.mistral import modeling_mistral
 
-from bench.bugs.__main__ import ROOT
+from bench import ROOT
 from bench.bugs.cases import Case
 from bench.bugs.dumps import reproduced_share
 from bench.bugs.make import make

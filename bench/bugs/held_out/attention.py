@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench import GPT2
+
 from ..patcher import Patcher
-from ..registry import GPT2, model_bug
+from ..registry import model_bug
 
 
 @model_bug(GPT2, "https://github.com/TransformerLensOrg/TransformerLens/pull/27")

@@ -3,8 +3,10 @@
 import torch
 from torch import nn
 
+from bench import GPT2, GRANITE
+
 from ..patcher import Patcher
-from ..registry import GPT2, GRANITE, model_bug
+from ..registry import model_bug
 
 
 @model_bug(GRANITE, "https://github.com/ggml-org/llama.cpp/pull/24357")

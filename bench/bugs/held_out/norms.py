@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from bench import GPT2
+
 from ..patcher import Patcher
-from ..registry import GPT2, model_bug
+from ..registry import model_bug
 
 
 @model_bug("gemma2", "https://github.com/paiml/aprender/pull/2100")

@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bench import GPT2, GRANITE
+
 from ..patcher import Patcher
-from ..registry import GPT2, GRANITE, model_bug
+from ..registry import model_bug
 
 
 @model_bug("gemma2", "https://github.com/vllm-project/vllm/issues/3411")

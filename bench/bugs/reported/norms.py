@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from bench import GPT2
+
 from ..patcher import Patcher
-from ..registry import GPT2, model_bug
+from ..registry import model_bug
 
 
 @model_bug("mamba2", "https://github.com/fla-org/flash-linear-attention/issues/63")

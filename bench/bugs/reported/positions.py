@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench import GPT2, GRANITE
+
 from ..patcher import Patcher
-from ..registry import GPT2, GRANITE, model_bug
+from ..registry import model_bug
 
 
 @model_bug("gemma3", "https://github.com/Blaizzy/mlx-vlm/pull/1709")

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bench import GPT2, GRANITE
+
 from ..patcher import Patcher
-from ..registry import GPT2, GRANITE, Place, kernel_bug
+from ..registry import Place, kernel_bug
 
 
 @kernel_bug("qwen3", "https://github.com/sgl-project/sglang/pull/20360")

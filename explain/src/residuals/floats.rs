@@ -140,6 +140,11 @@ impl Evidence for FloatEvidence {
         self.squared_errors(replay).into_iter().map(f64::ln_1p).sum()
     }
 
+    /// A row adds one term for all its channels, so a small difference stands for high odds.
+    fn least_gain(&self) -> f64 {
+        0.01
+    }
+
     fn energy(&self, replay: &Matrix) -> f64 {
         self.squared_errors(replay).into_iter().sum()
     }

@@ -38,6 +38,9 @@ trait Evidence {
     /// How badly the replay fits. Only differences mean anything.
     fn loss(&self, replay: &Matrix) -> f64;
 
+    /// The least difference of two losses that says anything about a value.
+    fn least_gain(&self) -> f64;
+
     /// The sum of the squared errors, with each row weighed alike for every replay.
     fn energy(&self, replay: &Matrix) -> f64;
 
@@ -106,6 +109,16 @@ impl<'a> Residuals<'a> {
     pub fn loss(&self, steps: &[usize], mistakes: &Candidates) -> f64 {
         let loss = |step: usize| Some(self.evidence(step)?.loss(&*self.comparable(step, mistakes)?));
         steps.iter().map(|&step| loss(step).unwrap_or(f64::INFINITY)).sum()
+    }
+
+    pub fn least_gain(&self, step: usize) -> f64 {
+        self.evidence(step).map_or(0.0, |evidence| evidence.least_gain())
+    }
+
+    /// How many rows of the step's output the port has.
+    pub fn rows_of_port(&self, step: usize) -> usize {
+        let healthy = self.residual(step, Candidates::HEALTHY, Noise::Healthy);
+        healthy.map_or(0, |left| left.rows.iter().filter(|error| !error.is_nan()).count())
     }
 
     /// The squared error that is left in these steps; infinite if the mistakes make a replay impossible.

@@ -87,6 +87,11 @@ impl<'a> Replays<'a> {
         if self.has_it_as_a_peer_does(step, candidate.key()) {
             return Some(self.step(step).layers.clone().collect());
         }
+        let Step { from, layers, .. } = self.step(step);
+        let is_after_layers = layers.is_empty() && from.is_some_and(Site::is_per_token);
+        if is_after_layers && candidate.layers.is_some() && self.backend.derives_hypotheses() {
+            return None; // which spares listing them
+        }
         let scoped = self.hypotheses_of(step).get(candidate.key())?;
         Some(scoped.layers.clone().unwrap_or_default())
     }
@@ -113,6 +118,7 @@ impl<'a> Replays<'a> {
             if candidate.hypothesis.traits.reaches_later_steps {
                 return Some(candidate.clone());
             }
+            (!candidate.spares(self.step(step).context)).then_some(())?;
             let scope = self.scope(step, candidate)?;
             let shared = candidate.layers.as_ref().map(|layers| &scope & layers);
             let misses_the_step = !scope.is_empty() && shared.as_ref().is_some_and(BTreeSet::is_empty);

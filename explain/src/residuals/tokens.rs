@@ -67,6 +67,11 @@ impl Evidence for TokenEvidence {
         self.rows(replay).map(|row| row.surprise).sum()
     }
 
+    /// The loss is a log-likelihood, which falls by this much within one standard error of the best value.
+    fn least_gain(&self) -> f64 {
+        0.5
+    }
+
     fn energy(&self, replay: &Matrix) -> f64 {
         self.rows(replay).map(|row| row.regret.powi(2)).sum()
     }

@@ -53,7 +53,7 @@ pub fn not_refuted(
 ) -> Vec<Vec<Candidate>> {
     let (fitter, step) = (Fitter::new(rows, steps, base), rows.step(steps[0]));
     let stage = format!("trying hypotheses on {} rows of {}", step.context, step.to);
-    let tried = |guesses: Vec<Candidate>| Vec::from_iter(guesses.into_iter().map(|guess| fitter.trial(guess)));
+    let tried = |guesses| fitter.first_trials(guesses);
     let trials: Vec<Vec<Trial>> = rows.replays.progress.over(stage, guesses.into_iter()).map(tried).collect();
     let best = trials.iter().flatten().map(|trial| trial.loss).fold(rows.loss(steps, base), f64::min);
     let limit = best + budget::REFUTING_LOSS * steps.len() as f64;

@@ -8,13 +8,11 @@ use crate::hypothesis::{Candidate, Candidates, Parameter, Scale, Setting};
 use crate::proof::thresholds::{LAYER_ODDS, LEAST_FACTOR, PLAINNESS_ODDS};
 use crate::residuals::{Noise, Residuals};
 
-/// A scale's first stride and its finest, in its logarithm.
-const STRIDES: [f64; 2] = [2.0, 1e-6];
+/// The range of a scale's first stride, in its logarithm.
+const FIRST_STRIDES: [f64; 2] = [0.5, 2.0];
+const FINEST_STRIDE: f64 = 1e-6;
 
-/// A change of the loss by less than this is not worth a finer stride.
-const LEAST_GAIN: f64 = 0.01;
-
-/// Nor is one by less than this share of the way to the best other hypothesis.
+/// A change of the loss by less than this share of the way to the best other hypothesis is not worth a finer stride.
 const LEAST_SHARE_OF_GAP: f64 = 0.1;
 
 /// A usual value is tried in place of a fitted one if their logarithms are this near.
@@ -52,6 +50,21 @@ impl<'a> Fitter<'a> {
         candidates.into_iter().map(|candidate| self.trial(candidate)).min_by(|a, b| a.loss.total_cmp(&b.loss))
     }
 
+    /// One hypothesis's first guesses, which for a scale lead away from its healthy value. Those beyond one that fits
+    /// far worse than no mistake are left out.
+    pub fn first_trials(&self, guesses: Vec<Candidate>) -> Vec<Trial> {
+        let rows = self.steps.iter().map(|&step| self.residuals.rows_of_port(step)).sum();
+        let hopeless = self.residuals.loss(self.steps, self.base) + budget::refuting_loss(rows);
+        let mut trials: Vec<Trial> = Vec::new();
+        for guess in guesses {
+            let is_beyond = |nearer: &Trial| nearer.loss.is_finite() && lies_beyond(&guess, &nearer.candidate);
+            if !trials.iter().any(|nearer| nearer.loss > hopeless && is_beyond(nearer)) {
+                trials.push(self.trial(guess));
+            }
+        }
+        trials
+    }
+
     /// Improves the form, the value and, where a step spans several, the layers. Each can change the others' best.
     pub fn refine(&self, mut best: Trial) -> Trial {
         let hypothesis = best.candidate.hypothesis.clone();
@@ -59,7 +72,7 @@ impl<'a> Fitter<'a> {
             let (before, layers) = (best.loss, best.candidate.layers.clone());
             best = self.vary(best, 0..hypothesis.forms.len(), |setting, form| Setting { form, ..setting });
             best = match &hypothesis.parameter {
-                Parameter::None => best,
+                Parameter::None | Parameter::Fitted => best,
                 Parameter::Choice(names) => {
                     self.vary(best, 0..names.len(), |setting, choice| Setting { choice, ..setting })
                 }
@@ -86,7 +99,12 @@ impl<'a> Fitter<'a> {
 
     /// The roundest value and the usual form, if they fit as well as the best ones: 10000 rather than 10031.
     pub fn simplify(&self, mut best: Trial) -> Candidate {
-        if let Parameter::Scale(scale) = best.candidate.parameter() {
+        if let Parameter::Scale(scale) = &best.candidate.hypothesis.clone().parameter {
+            // A value that was fitted on a few rows is rough, and on all rows a usual one may fit better.
+            let distance = |usual: &f64| (usual / best.candidate.setting.number).ln().abs();
+            let others = scale.usual.iter().copied().filter(|&usual| is_allowed(scale, usual));
+            let nearest = others.min_by(|a, b| distance(a).total_cmp(&distance(b)));
+            best = self.vary(best, nearest.into_iter(), |setting, number| Setting { number, ..setting });
             let fitted = best.candidate.setting.number;
             let usual = scale.usual.iter().copied().filter(|usual| (usual / fitted).ln().abs() < NEAR_USUAL);
             let rounded = (0..7).filter_map(|decimals| format!("{fitted:.decimals$e}").parse().ok());
@@ -117,10 +135,13 @@ impl<'a> Fitter<'a> {
 
     /// Steps up and down by a factor that halves, in its logarithm, until it gains nothing worth having.
     fn refine_scale(&self, mut best: Trial, scale: &Scale) -> Trial {
-        let [mut stride, finest] = STRIDES;
-        while stride > finest {
+        // The first guesses lie the closer together, the nearer they are to the healthy value.
+        let from_healthy = scale.healthy.map(|healthy| (best.candidate.setting.number / healthy).ln().abs());
+        let mut stride = from_healthy.unwrap_or(f64::INFINITY).clamp(FIRST_STRIDES[0], FIRST_STRIDES[1]);
+        while stride > FINEST_STRIDE {
             let Trial { candidate: centre, loss: before } = best.clone();
-            let worth_having = (LEAST_SHARE_OF_GAP * (before - self.to_beat)).max(LEAST_GAIN);
+            let least_gain = self.residuals.least_gain(self.steps[0]);
+            let worth_having = (LEAST_SHARE_OF_GAP * (before - self.to_beat)).max(least_gain);
             let numbers = [stride, -stride].map(|stride| centre.setting.number * stride.exp());
             let mut changes = Vec::new();
             for number in numbers.into_iter().filter(|&number| is_allowed(scale, number)) {
@@ -128,6 +149,9 @@ impl<'a> Fitter<'a> {
                 changes.push((trial.loss - before).abs());
                 if trial.loss < best.loss {
                     best = trial;
+                }
+                if before - best.loss > worth_having {
+                    break;
                 }
             }
             let is_flat = !changes.is_empty() && changes.iter().all(|&change| change < worth_having);
@@ -192,4 +216,11 @@ impl<'a> Fitter<'a> {
         }
         best
     }
+}
+
+/// Whether one guess at a scale is further from its healthy value than another, on the same side.
+fn lies_beyond(guess: &Candidate, nearer: &Candidate) -> bool {
+    let Parameter::Scale(Scale { healthy: Some(healthy), .. }) = guess.parameter() else { return false };
+    let [far, near] = [guess, nearer].map(|candidate| (candidate.setting.number / healthy).ln());
+    (guess.setting.form, &guess.layers) == (nearer.setting.form, &nearer.layers) && far / near > 1.0
 }

@@ -43,6 +43,7 @@ impl Hints {
     fn values(&self, parameter: &Parameter) -> Vec<Setting> {
         let numbers = match parameter {
             Parameter::None => return vec![Setting::default()],
+            Parameter::Fitted => return Vec::new(),
             Parameter::Choice(names) => {
                 return (0..names.len()).map(|choice| Setting { choice, ..Setting::default() }).collect();
             }
@@ -57,7 +58,7 @@ impl Hints {
         let has_likely_value = match guess.parameter() {
             Parameter::None | Parameter::Choice(_) => true,
             Parameter::Scale(scale) => scale.usual.contains(&guess.setting.number),
-            Parameter::Rows(_) | Parameter::Offset(_) => false,
+            Parameter::Rows(_) | Parameter::Offset(_) | Parameter::Fitted => false,
         };
         let layers = guess.layers.iter().filter(|layers| self.is_thorough && has_likely_value && layers.len() > 1);
         layers.flatten().map(|&layer| guess.in_layers(Some([layer].into()))).collect()

@@ -77,11 +77,19 @@ pub struct Search<'a> {
     /// Whether the port's ids or positions are wrong.
     has_exact_bug: bool,
     found: Findings,
+    /// The wrong steps in which nothing was found.
+    failed: Vec<usize>,
 }
 
 impl<'a> Search<'a> {
     pub fn new(residuals: &'a Residuals<'a>, has_exact_bug: bool) -> Self {
-        Self { residuals, progress: &residuals.replays.progress, has_exact_bug, found: Findings::default() }
+        Self {
+            residuals,
+            progress: &residuals.replays.progress,
+            has_exact_bug,
+            found: Findings::default(),
+            failed: Vec::new(),
+        }
     }
 
     /// `suspects` are the steps to examine, in order.
@@ -120,12 +128,12 @@ impl<'a> Search<'a> {
     }
 
     fn explain_wrong_steps(&mut self) {
-        let (mut tried, mut failures) = (BTreeSet::new(), 0);
-        while failures < budget::MOST_UNEXPLAINED && !self.progress.was_cut_short() {
+        let mut tried = BTreeSet::new();
+        while self.failed.len() < budget::MOST_UNEXPLAINED && !self.progress.was_cut_short() {
             let Some(step) = self.found.unexplained(self.residuals).find(|step| !tried.contains(step)) else { break };
             tried.insert(step);
             if !self.search(&[step], true) {
-                failures += 1;
+                self.failed.push(step);
             }
         }
     }
@@ -200,7 +208,9 @@ impl<'a> Search<'a> {
         if self.progress.must_stop() {
             return false;
         }
-        let found = Group::new(self.residuals, steps, &known, is_wrong).search();
+        let group = Group::new(self.residuals, steps, &known, is_wrong);
+        let is_first_of_kind = peers_among(&self.failed, self.residuals, steps[0]).is_empty();
+        let found = if is_first_of_kind { group.search() } else { group.brief().search() };
         let proved = match found {
             // Some rivals were never tried.
             _ if self.progress.was_cut_short() => return false,

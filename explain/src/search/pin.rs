@@ -54,8 +54,8 @@ fn in_wrong_rows(residuals: &Residuals, step: usize, known: &Candidates) -> Opti
     }
     let (backend, progress) = (SomeRows { replays: &residuals.replays, rows }, &residuals.replays.progress);
     let (residuals, steps) = (&Residuals::new(Rc::new(Replays::new(&backend, progress)), residuals.precision), &[step]);
-    let candidate = match Group::new(residuals, steps, known, true).attempt(false) {
-        Found::Proved(Candidates(mut proved)) if proved.len() == 1 && !progress.was_cut_short() => proved.pop()?,
+    let candidate = match Group::new(residuals, steps, known, true).alone(false) {
+        Found::Proved(Candidates(mut proved)) if !progress.was_cut_short() => proved.pop()?,
         _ => return None,
     };
     let explained = 1.0 - residuals.share_left(steps, &known.with(&candidate), known);

@@ -135,12 +135,17 @@ pub struct ModelArgs {
     #[arg(long, value_name = "PATH")]
     pub weights: Vec<PathBuf>,
 
-    /// Megabytes of weights to keep widened to f32; the rest are widened each time they are used
-    #[arg(long, value_name = "MB", default_value_t = 2048)]
-    pub weight_budget: u32,
+    /// Megabytes of weights to keep widened to f32; the rest are widened each time they are used [default: 2048]
+    #[arg(long, value_name = "MB")]
+    pub weight_budget: Option<u32>,
 }
 
 impl ModelArgs {
+    /// In megabytes. `reference` has a default of its own.
+    pub fn weight_budget(&self) -> u32 {
+        self.weight_budget.unwrap_or(2048)
+    }
+
     /// Where the flags are silent, it is the model that made the dump with this manifest.
     pub fn load(&self, like: Option<&Manifest>) -> Result<Model> {
         crate::device::check(self.device)?;
@@ -148,7 +153,7 @@ impl ModelArgs {
         let default_downsample = like.and_then(|manifest| manifest.request.downsample.as_deref());
         let options = LoadOptions {
             device: self.device,
-            weight_budget: (self.weight_budget as usize) << 20,
+            weight_budget: (self.weight_budget() as usize) << 20,
             downsample: self.downsample.as_deref().or(default_downsample).map(str::to_owned),
             weights: self.weights_like(like),
         };

@@ -122,7 +122,7 @@ impl Explain<'_> {
             weights: self.model.weights_like(manifest),
             reports_weights: !is_ours && !self.model.weights.is_empty(),
             device: crate::device::name(self.model.device),
-            weight_budget: self.model.weight_budget,
+            weight_budget: self.model.weight_budget(),
             trust_remote_code: self.search.trust_remote_code,
             hypotheses: self.search.hypothesis.clone(),
         }

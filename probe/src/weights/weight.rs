@@ -15,6 +15,9 @@ const BLOCK_VALUES: i64 = 8 << 20;
 /// Beside a product with this many rows, merely widening a matrix again costs less than fresh memory to keep it in.
 const MANY_ROWS: i64 = 384;
 
+/// Under this many weights, a call of oneDNN costs more than it saves.
+const FEW_WEIGHTS: usize = 1 << 16;
+
 pub struct Budget {
     device: Device,
     bytes_left: Cell<usize>,
@@ -128,7 +131,7 @@ impl Weight {
         // A kept matrix goes in the same blocks, so that a repeated request runs the same kernels.
         let blocks = matrix.split((BLOCK_VALUES / matrix.size()[1]).max(1), 0).into_iter();
         let blocks = blocks.map(|block| if kept.is_some() { block } else { prepare(&block) });
-        let mut products: Vec<Tensor> = blocks.map(|block| x.matmul(&block.tr())).collect();
+        let mut products: Vec<Tensor> = blocks.map(|block| product(x, &block)).collect();
         if products.len() == 1 { products.remove(0) } else { Tensor::cat(&products, -1) }
     }
 
@@ -160,4 +163,18 @@ impl Weight {
         }
         kept.as_ref().filter(|(made_with, _)| *made_with == rounding).map(|(_, tensor)| tensor.shallow_clone())
     }
+}
+
+/// libtorch multiplies with MKL, which on AMD's processors takes nearly twice as long as oneDNN.
+fn product(x: &Tensor, matrix: &Tensor) -> Tensor {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("sse4a") // which only AMD has
+        && tch::utils::has_mkldnn()
+        && x.device() == Device::Cpu
+        && x.numel() > 0
+        && matrix.numel() >= FEW_WEIGHTS
+    {
+        return x.to_mkldnn().mkldnn_linear::<Tensor>(&matrix.contiguous(), None).to_dense(None, false);
+    }
+    x.matmul(&matrix.tr())
 }

@@ -17,6 +17,7 @@ pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
             Parameter::Rows(RowCount { is_period: true, spares_earlier_rows })
         }
         protocol::Parameter::Offset => Parameter::Offset(Offset { from_row: 0, largest: rows as i64, likely: None }),
+        protocol::Parameter::Fitted => Parameter::Fitted,
     };
     let source = source.map(|Source { file, line, text, around: (first, lines) }| SourceLine {
         file,

@@ -258,6 +258,12 @@ impl Backend for Worker<'_> {
         })
     }
 
+    fn fit_values(&self, step: usize, mistakes: &Candidates, key: &str, rows: &[usize]) -> Option<Hypothesis> {
+        let request = Request::Fit { step, mistakes: texts(mistakes), key: key.into(), rows: rows.into() };
+        let Answer::Fitted(edit) = self.exchange(&request)? else { return None };
+        Some(hypotheses::hypothesis(key, edit, self.port.ids.len()))
+    }
+
     fn module_of(&self, step: usize, block: Part) -> Option<String> {
         self.outlines[step].blocks.get(&block.to_string()).cloned()
     }

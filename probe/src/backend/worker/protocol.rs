@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inputs::Position;
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// Which model to load, and how.
 #[derive(Serialize)]
@@ -70,6 +70,8 @@ pub enum Request {
     NearTies { step: usize, mistakes: Vec<String>, draw: Draw, reach: f32 },
     /// Answered by [`Answer::Gains`], with the step's output under them as the matrix.
     Gains { step: usize, mistakes: Vec<String>, pattern: &'static str, rows: Vec<usize> },
+    /// Answered by [`Answer::Fitted`]: the edit with the values that fit these rows best.
+    Fit { step: usize, mistakes: Vec<String>, key: String, rows: Vec<usize> },
     /// Answered by [`Answer::Quantiser`].
     RoundWeights { is_wanted: bool },
     /// Answered by [`Answer::Fault`]: the one that gives the positions that were `found`.
@@ -106,6 +108,7 @@ pub enum Answer {
         values: Vec<f32>,
         matrix: [usize; 2],
     },
+    Fitted(Edit),
     Quantiser(Option<String>),
     Fault(Option<String>),
     Text(String),
@@ -161,6 +164,7 @@ pub enum Parameter {
     Scale { healthy: Option<f64>, usual: Vec<f64>, range: [f64; 2] },
     Rows { spares_earlier_rows: bool },
     Offset,
+    Fitted,
 }
 
 #[derive(Deserialize)]

@@ -28,6 +28,7 @@ impl Scorer {
         flags.extend(checkpoint.hub_revision().map(|revision| format!("--revision={revision}")));
         flags.extend(cli.model.weights.iter().map(|path| format!("--weights={}", path.display())));
         flags.extend(cli.model.downsample.iter().map(|mode| format!("--downsample={mode}")));
+        flags.extend(cli.model.weight_budget.map(|megabytes| format!("--weight-budget={}", megabytes.max(1))));
         flags.extend(cli.search.trust_remote_code.then(|| "--trust-remote-code".into()));
         flags.push(format!("--device={}", crate::device::name(cli.model.device)));
         flags.extend(cli.input.no_slices.then(|| "--no-slices".into()));

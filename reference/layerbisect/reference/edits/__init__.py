@@ -9,8 +9,9 @@ from typing import Any
 
 from ..calls import CACHE_NAMES
 from ..model import Model
-from .edit import Choice, Edit, Fault, Offset, Rows, Scale, Source
-from .kinds import MAKERS, OFFERS
+from .early import early_trace
+from .edit import Choice, Edit, Fault, Fitted, Offset, Rows, Scale, Source, Stack
+from .kinds import EARLY_OFFERS, MAKERS, OFFERS
 from .kinds.config import ConfigEdits
 from .kinds.user import user_edit
 from .offers import Offers
@@ -18,14 +19,28 @@ from .patches import Patches
 from .trace import Trace
 from .trials import without_failing_values
 
-__all__ = ["Choice", "Edit", "Fault", "Offset", "Rows", "Scale", "Source", "applied", "derive", "user_edit"]
+__all__ = [
+    "Choice",
+    "Edit",
+    "Fault",
+    "Fitted",
+    "Offset",
+    "Rows",
+    "Scale",
+    "Source",
+    "applied",
+    "derive",
+    "derive_early",
+    "user_edit",
+]
 
+_Found = tuple[Edit, frozenset[int]]
 _IN_DECODING = "decode"  # before the key of any other edit
 
 
 def derive(
     model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool, known: dict[Fault, bool]
-) -> list[tuple[Edit, frozenset[int]]]:
+) -> list[_Found]:
     """Each edit that can act in a step, with the step's layers in which it can.
 
     `run` replays the step, and `is_inside` says whether it is now between the step's taps. The first and last replays
@@ -47,12 +62,25 @@ def derive(
     tried = [(without_failing_values(edit, layers, runs), layers) for edit, layers in offers.found.values()]
     run()
     found = [(edit, layers) for edit, layers in tried if edit]
-    if not is_decoding:
-        return found
+    return _for_decoding(found) if is_decoding else found
+
+
+def derive_early(model: Model, stack: Stack, run: Callable[[], None], is_decoding: bool) -> list[_Found]:
+    """The edits of the code before a stack's layers, which are the same for each step that runs one of those."""
+    offers = Offers(early_trace(model, stack, run), is_decoding)
+    with offers.rare():
+        for offer in EARLY_OFFERS:
+            offer(offers)
+    found = list(offers.found.values())
+    return _for_decoding(found) if is_decoding else found
+
+
+def _for_decoding(found: list[_Found]) -> list[_Found]:
     # Decode steps are searched after a healthy prompt. A window or a wrap can spare that without being told to.
     is_of_decoding = {edit: edit.kind.startswith(f"{_IN_DECODING}-") for edit, _ in found}
     own = [(edit, layers) for edit, layers in found if is_of_decoding[edit] or isinstance(edit.parameter, Rows)]
-    return own + [(_only_in_decoding(edit), layers) for edit, layers in found if not is_of_decoding[edit]]
+    others = [(edit, layers) for edit, layers in found if not is_of_decoding[edit] and edit.parameter != Fitted()]
+    return own + [(_only_in_decoding(edit), layers) for edit, layers in others]
 
 
 def _only_in_decoding(edit: Edit) -> Edit:

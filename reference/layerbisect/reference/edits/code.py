@@ -18,6 +18,7 @@ _HELPER = "<the helper of an edit>"
 _OWN_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.FunctionDef, ast.ClassDef)
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Call)
 _VALUES = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Tuple, ast.IfExp)
+_SHARED_BY_MODELS = ("transformers.vision_utils",)  # where towers work out their patches' places
 _NOT_IN_A_FORWARD = ("__init__", "_init_weights", "extra_repr")
 
 
@@ -89,14 +90,20 @@ class File:
 
 
 def files_of(module: Any) -> tuple[File, ...]:
-    """The files that define a module's class and its bases, other than torch's and transformers' shared code."""
+    """The files that define a module's class and its bases, without torch's and most of transformers' shared code."""
     return _files_of_class(module.__class__)
 
 
 @cache
 def _files_of_class(kind: type) -> tuple[File, ...]:
     names = dict.fromkeys(base.__module__ for base in kind.__mro__)
-    return tuple(_file(name) for name in names if _is_a_models_own(name))
+    own = [name for name in names if _is_a_models_own(name)]
+    imported = {getattr(value, "__module__", None) for name in own for value in _functions_in(sys.modules[name])}
+    return tuple(map(_file, own + [name for name in _SHARED_BY_MODELS if name in imported]))
+
+
+def _functions_in(module: ModuleType) -> list[FunctionType]:
+    return [value for value in vars(module).values() if isinstance(value, FunctionType)]
 
 
 def compared_words(file: File, attribute: str) -> set[str]:

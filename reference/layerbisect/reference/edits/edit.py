@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
@@ -42,7 +42,12 @@ class Offset:
     """The value is a whole number of either sign."""
 
 
-Parameter = Choice | Scale | Rows | Offset | None
+@dataclass(frozen=True)
+class Fitted:
+    """The value is a list of numbers, which the worker fits to the port's output when it is asked to."""
+
+
+Parameter = Choice | Scale | Rows | Offset | Fitted | None
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ class Fault:
 
     def __str__(self) -> str:
         value = "" if self.value is None else f"={self.value}"
-        return self.key + value + ("" if self.layers is None else f"@{_spans(self.layers)}")
+        return self.key + value + ("" if self.layers is None else f"@{spans(self.layers)}")
 
     @property
     def kind(self) -> str:
@@ -119,6 +124,9 @@ class Fault:
         if not math.isfinite(number):
             raise self.error(f"wants a number, as in {self.key}=2")
         return number
+
+    def numbers(self) -> list[float]:
+        return [replace(self, value=word).number() for word in (self.value or "").split(",")]
 
     def whole(self, least: int = -(2**31)) -> int:
         number = self.number()
@@ -158,7 +166,7 @@ def _parse_layers(spans: str, text: str) -> frozenset[int]:
     return frozenset(layers)
 
 
-def _spans(layers: frozenset[int]) -> str:
+def spans(layers: frozenset[int]) -> str:
     firsts = sorted(layer for layer in layers if layer - 1 not in layers)
     lasts = sorted(layer for layer in layers if layer + 1 not in layers)
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

@@ -1,7 +1,8 @@
 """What rewritten source calls."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -50,29 +51,67 @@ def mirrored(values: Tensor) -> Tensor:
 
 
 def rope_with_other_pairs(rope: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function that rotates its first one or two arguments, with channels paired the other way.
-
-    The ways are neighbours (2i, 2i + 1) and halves (i, i + n/2). What the function does is found by following NaNs.
-    """
-    unknown = torch.full_like(args[0], torch.nan)
-    outputs = rope(*args, **kwargs)
-    count = 1 if isinstance(outputs, Tensor) else 2
-
-    def spread(rows: Tensor, tables: Callable[[Any], Any]) -> Tensor:
-        named = {name: tables(value) for name, value in kwargs.items()}
-        result = rope(rows, *args[1:count], *map(tables, args[count:]), **named)
-        return torch.isnan(result if count == 1 else result[0]).flatten(0, -2).any(0)
-
-    rotated = spread(args[0], _as_nan).nonzero()[:, 0]
-    first_unknown = torch.where(torch.arange(unknown.shape[-1], device=unknown.device) == rotated[0], unknown, args[0])
-    pairs_neighbours = bool(spread(first_unknown, lambda table: table)[rotated[1]])
-    order = torch.arange(args[0].shape[-1], device=rotated.device)
-    order[rotated] = (rotated.view(2, -1) if pairs_neighbours else rotated.view(-1, 2)).T.flatten()
-    outputs = rope(*(rows[..., order] for rows in args[:count]), *args[count:], **kwargs)
-    back = order.argsort()
-    return outputs[..., back] if count == 1 else tuple(rows[..., back] for rows in outputs)
+    """Pairs the channels the other way. The ways are neighbours (2i, 2i + 1) and halves (i, i + n/2)."""
+    call = _RopeCall.of(rope, args, kwargs)
+    turned = call.channels_reached(args[0], lambda table: table * torch.nan)
+    first_unknown = args[0].index_fill(-1, turned[0], torch.nan)
+    pairs_neighbours = turned[1] in call.channels_reached(first_unknown, lambda table: table)
+    return call.turning(turned, (turned.view(2, -1) if pairs_neighbours else turned.view(-1, 2)).T.flatten())
 
 
-def _as_nan(table: Any) -> Any:
-    is_table = isinstance(table, Tensor) and (table.is_floating_point() or table.is_complex())
-    return table * torch.nan if is_table else table
+def rope_with_other_span(rope: Any, *args: Any, **kwargs: Any) -> Any:
+    """A rope that turns a part of each head takes its start, or the start of each half. This takes the other."""
+    call, width = _RopeCall.of(rope, args, kwargs), args[0].shape[-1]
+    turned = call.channels_reached(args[0], lambda table: table.where((table == 0) | (table == 1), torch.nan))
+    run = torch.arange(len(turned), device=turned.device)
+    in_halves = run + (run >= len(run) // 2) * (width - len(run)) // 2
+    return call.turning(turned, in_halves if torch.equal(turned, run) else run)
+
+
+def rope_along_heads(rope: Any, *args: Any, **kwargs: Any) -> Any:
+    """The tables must have a row for each head."""
+    call = _RopeCall(rope, 2 if args[1].ndim == args[0].ndim else 1, args, kwargs)
+
+    def turned(heads: Tensor) -> Tensor:
+        count = heads.shape[kwargs.get("unsqueeze_dim", 1)]
+        return call.on(heads.transpose(1, 2), lambda table: table[..., :count, :]).transpose(1, 2)
+
+    return turned(args[0]) if call.count == 1 else tuple(map(turned, args[:2]))
+
+
+@dataclass(frozen=True)
+class _RopeCall:
+    """A call of a function that rotates its first one or two arguments. What it does is found by following NaNs."""
+
+    rope: Any
+    count: int
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, rope: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        return cls(rope, 1 if isinstance(rope(*args, **kwargs), Tensor) else 2, args, kwargs)
+
+    def on(self, heads: Tensor, edit_table: Callable[[Tensor], Tensor]) -> Tensor:
+        def edited(value: Any) -> Any:
+            return edit_table(value) if _is_table(value) else value
+
+        named = {name: edited(value) for name, value in self.kwargs.items()}
+        result = self.rope(*[heads] * self.count, *map(edited, self.args[self.count :]), **named)
+        return result if isinstance(result, Tensor) else result[0]
+
+    def channels_reached(self, heads: Tensor, edit_table: Callable[[Tensor], Tensor]) -> Tensor:
+        return self.on(heads, edit_table).isnan().flatten(0, -2).any(0).nonzero()[:, 0]
+
+    def turning(self, own: Tensor, others: Tensor) -> Any:
+        """Turns the `others` channels in place of the rope's `own`."""
+        channels = torch.arange(self.args[0].shape[-1], device=own.device)
+        order = channels.index_copy(0, own, others)
+        order[~torch.isin(channels, own)] = channels[~torch.isin(channels, others)]
+        heads = (each[..., order] for each in self.args[: self.count])
+        outputs, back = self.rope(*heads, *self.args[self.count :], **self.kwargs), order.argsort()
+        return outputs[..., back] if self.count == 1 else tuple(each[..., back] for each in outputs)
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())

@@ -75,6 +75,25 @@ class Patches(ExitStack):
 
         self.wrap(module, around)
 
+    def edit_input(self, module: Any, edit: Callable[[Tensor], Tensor]) -> None:
+        """Changes the first argument of each call of a module."""
+
+        def around(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            name, rows = next(iter(named_arguments(module, args, kwargs).items()))
+            args, kwargs = with_arguments(module, args, kwargs, {name: edit(rows)})
+            return forward(*args, **kwargs)
+
+        self.wrap(module, around)
+
+    def edit_output(self, module: Any, edit: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`edit(input, output)` gives the module's first output. It still runs, since it may fill a cache."""
+
+        def around(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            given, output = args[0] if args else next(iter(kwargs.values())), forward(*args, **kwargs)
+            return (edit(given, output[0]), *output[1:]) if isinstance(output, tuple) else edit(given, output)
+
+        self.wrap(module, around)
+
     def edit_weight(self, module: Any, name: str, edit: Callable[[Tensor], Tensor]) -> None:
         """From now on `module.name` gives `edit` of whatever the parameter or buffer holds at that moment."""
         table = "_parameters" if name in module._parameters else "_buffers"

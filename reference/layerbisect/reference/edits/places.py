@@ -5,6 +5,7 @@ tower/attn.qkv           in a layer of the tower
 /model.norm              outside the layers, by its whole path
 self_attn.all-RMSNorm    the children of that class of one module
 all-RMSNorm              every module of that class in a layer
+ln_1+ln_2                each of those
 """
 
 import difflib
@@ -22,6 +23,7 @@ from .edit import Fault, Stack
 
 _Kept = TypeVar("_Kept")
 _PREFIXES = {"text": "", "tower": "tower/", None: "/"}
+LAYER_NAMES: dict[Stack, str] = {"text": "layer", "tower": "tower/layer"}
 
 
 def kept_with_model(make: Callable[[Model], _Kept]) -> Callable[[Model], _Kept]:
@@ -46,6 +48,10 @@ class Place:
     @property
     def site(self) -> str:
         return self.path or ("layer" if self.stack else "")
+
+    @property
+    def layers(self) -> frozenset[int]:
+        return frozenset() if self.layer is None else frozenset([self.layer])
 
     @property
     def name(self) -> str:
@@ -86,10 +92,13 @@ class Places:
         return None if place.stack is None or place.layer is None else self.stacks[place.stack][place.layer]
 
     def in_layer(self, name: str, layer: int | None) -> list[Any]:
-        return [module for module in self.named.get(name, []) if self.of[module].layer == layer]
+        modules = (module for part in name.split("+") for module in self.named.get(part, []))
+        return [module for module in modules if self.of[module].layer == layer]
 
     def find(self, fault: Fault, name: str) -> list[Any]:
         """The modules of that name in the fault's layers."""
+        if "+" in name:
+            return [module for part in name.split("+") for module in self.find(fault, part)]
         modules = self.named.get(name)
         if not modules:
             like = difflib.get_close_matches(name, self.named, n=1)
@@ -101,6 +110,19 @@ class Places:
         if not modules:
             raise fault.error(f"none of those layers has a module {name!r}")
         return modules
+
+    def find_pairs(self, fault: Fault) -> list[tuple[Any, Any]]:
+        """For a target MODULE:OTHER, each such module with the other one of its layer."""
+        targets, _, others = (names.split("+") for names in fault.target.partition(":"))
+        if len(targets) != len(others):
+            raise fault.error("wants as many modules before the second colon as after it")
+        pairs = []
+        for target, other in zip(targets, others, strict=True):
+            self.find(fault, other)
+            pairs += [
+                (one, two) for one in self.find(fault, target) for two in self.in_layer(other, self.of[one].layer)
+            ]
+        return pairs
 
     def check_layers(self, fault: Fault, stack: Stack | None) -> None:
         if fault.layers is None:

@@ -1,6 +1,7 @@
 """Watches one healthy replay: which modules and lines run within the step, and on what."""
 
 import ast
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import CodeType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +19,12 @@ from .attention_calls import AttentionCall, AttentionCalls
 from .code import Function, blocks_in, files_of, helper_call, label_of
 from .edit import Source, Stack
 from .patches import Change, Patches, named_arguments
-from .places import is_rotary, places_of
+from .places import is_norm, is_rotary, places_of
 from .rebuild import same
 from .rehearsal import ROPE_INPUTS, Arguments, Patch, Stage, stages_of
 from .settings import Read, record_reads
+
+Side = Literal["before", "after"]
 
 _SAMPLES = 32
 
@@ -40,12 +43,26 @@ class ModuleCall:
     arguments: dict[str, Any]
     output: Any
 
+    @property
+    def first_input(self) -> Any:
+        return next(iter(self.arguments.values()), None)
+
+    @property
+    def first_output(self) -> Any:
+        return first_of(self.output)
+
 
 class Trace:
-    """Tensors are kept as `Seen`, numbers and modules as they are, and tuples item by item."""
+    """Tensors are kept as `Seen`, numbers and modules as they are, and tuples item by item.
 
-    def __init__(self, model: Model, run: Callable[[], None], is_inside: Callable[[], bool]) -> None:
+    If `only` is given, no other modules are watched.
+    """
+
+    def __init__(
+        self, model: Model, run: Callable[[], None], is_inside: Callable[[], bool], only: set[Any] | None = None
+    ) -> None:
         self.model, self.places, self.run, self._is_inside = model, places_of(model), run, is_inside
+        self._only = only
         self.calls: dict[Any, ModuleCall] = {}  # the first call of each module that lies wholly within the step
         # For each module and function: the first value of each expression, and the variables before each statement.
         self.values: dict[tuple[Any, Function], dict[str, Any]] = defaultdict(dict)
@@ -93,6 +110,17 @@ class Trace:
             return "dropout" not in type(module).__name__.lower()
         holders = (module, self.places.parent.get(module))
         return any(change.name in self.attributes.get(holder, ()) for holder in holders)
+
+    def norms_beside_blocks(self, layer: Any, side: Side) -> dict[Any, Any]:
+        """Each norm of a layer that comes right before or after one of its blocks, with that block."""
+        parts = {part: self.calls[part] for part in layer.children() if part in self.calls}
+        found = {}
+        for norm, block in itertools.permutations(parts, 2):
+            first, second = (norm, block) if side == "before" else (block, norm)
+            passed = parts[first].first_output
+            if is_norm(norm) and not is_norm(block) and is_float(passed) and passed == parts[second].first_input:
+                found[norm] = block
+        return found
 
     def layers_reached(self, patches: dict[Any, Patch]) -> dict[Any, set[Any] | None]:
         """For each patch, the layers whose side inputs it changes; None if it makes the model fail. Runs the step."""
@@ -150,6 +178,8 @@ class Trace:
 
     def _acts_here(self, module: Any) -> bool:
         """Rope tables that are made before the layers act in the layers, not in the step that makes them."""
+        if self._only is not None:
+            return module in self._only
         return self.places.of[module].stack is not None or not is_rotary(module)
 
     def _watch(self, module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -169,6 +199,10 @@ class Trace:
     def _watch_attention(self, call: AttentionCall) -> None:
         if self.is_inside():
             self.attention.setdefault(call.module, call)
+
+
+def first_of(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) and output else output
 
 
 def is_float(value: Any) -> bool:

@@ -4,9 +4,12 @@ from dataclasses import asdict
 from functools import lru_cache, partial
 from pathlib import Path
 
-from ..edits import Choice, Edit, Fault, Offset, Rows, Scale, applied, derive, user_edit
+from ..edits import Choice, Edit, Fault, Fitted, Offset, Rows, Scale, applied, derive, derive_early, user_edit
+from ..edits.edit import Stack
+from ..edits.places import places_of
 from ..model import Model
 from .channel import Message
+from .frequencies import with_fitted_frequencies
 from .run import Mistakes
 from .steps import Step
 
@@ -16,6 +19,7 @@ class Hypotheses:
         self._model = model
         self._edits: dict[str, Edit] = {}
         self._tried: dict[tuple[str, bool], dict[Fault, bool]] = {}
+        self._early: dict[tuple[Stack, bool], list[tuple[Edit, frozenset[int]]]] = {}
         # The same text must give the same object, by which a step remembers its last exact run.
         self.mistakes = lru_cache(8)(self._mistakes)
         self.users = [self._offer(user_edit(path), frozenset()) for path in users]
@@ -27,7 +31,20 @@ class Hypotheses:
         """Plainest first."""
         known = self._tried.setdefault((step.kind, step.plan.decode), {})
         found = derive(self._model, step.rehearse, lambda: step.stage.is_inside, step.plan.decode, known)
+        if stack := self._stack_of(step):
+            if (stack, step.plan.decode) not in self._early:
+                self._early[stack, step.plan.decode] = derive_early(self._model, stack, step.rehearse, step.plan.decode)
+            own = {edit.key for edit, _ in found}
+            found += [each for each in self._early[stack, step.plan.decode] if each[0].key not in own]
         return [*self.users, *(self._offer(*each) for each in sorted(found, key=lambda each: each[0].plainness))]
+
+    def fitted(self, key: str, step: Step, mistakes: Mistakes, wrong_rows: list[int]) -> Message:
+        """An edit whose parameter is `Fitted`, with the values that fit these rows best as its one choice."""
+        return _described(with_fitted_frequencies(self._edits[key], step, mistakes, wrong_rows))
+
+    def _stack_of(self, step: Step) -> Stack | None:
+        places = places_of(self._model)
+        return next(filter(None, (places.of[module].stack for module in step.modules())), None)
 
     def _offer(self, edit: Edit, layers: frozenset[int]) -> Message:
         """Each is described once: after that, its key and layers will do."""
@@ -55,6 +72,8 @@ def _described(edit: Edit) -> Message:
             parameter = {"rows": asdict(edit.parameter)}
         case Offset():
             parameter = "offset"
+        case Fitted():
+            parameter = "fitted"
         case None:
             parameter = "none"
     return asdict(edit) | {"parameter": parameter}

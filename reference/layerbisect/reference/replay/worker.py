@@ -30,7 +30,7 @@ from .steps import Step, Truth, tap_of_plan
 from .trace import trace
 from .weights import Weights
 
-PROTOCOL = 4
+PROTOCOL = 5
 # The interpreter, the weights outside the layers and a replay's own tensors need the rest of --weight-budget.
 _SHARE_FOR_LAYERS = 1 / 3
 
@@ -105,6 +105,8 @@ class Worker:
                 if request["ask"] == "gains":
                     gains, rows = GainFitter(Optimiser(step, mistakes, request["rows"])).best(request["pattern"])
                     return {"gains": gains | self._matrix(rows)}
+                if request["ask"] == "fit":
+                    return {"fitted": self.hypotheses.fitted(request["key"], step, mistakes, request["rows"])}
                 if request["ask"] == "first_rows":
                     return self._matrix(step.first_rows(mistakes, request["rows"]))
                 draw = request["draw"] and Draw(**request["draw"])

@@ -7,40 +7,50 @@ from ..patches import Patches
 from . import (
     additions,
     attention,
+    brackets,
     caches,
     chunks,
     config,
     experts,
     expressions,
+    frequencies,
     indexing,
     inputs,
     kernels,
     layouts,
     lines,
+    masks,
     mix_ups,
     modules,
     norms,
     positions,
+    rotations,
     shards,
     towers,
     user,
     weights,
+    wiring,
 )
 
 _DERIVED = (
     config,
     lines,
     expressions,
+    rotations,
     indexing,
+    brackets,
+    masks,
     attention,
     inputs,
     positions,
+    frequencies,
     towers,
     caches,
     chunks,
     experts,
     modules,
     norms,
+    wiring,
     additions,
     weights,
     mix_ups,
@@ -49,6 +59,7 @@ _DERIVED = (
     kernels,
 )
 OFFERS = [part.offer for part in _DERIVED]
+EARLY_OFFERS = [part.offer for part in (lines, expressions, indexing, modules, weights)]
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
     kind: make for part in (user, *_DERIVED) for kind, make in part.MAKERS.items()
 }

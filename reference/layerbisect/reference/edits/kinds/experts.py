@@ -1,6 +1,6 @@
 """A mixture of experts: one expert dead, or the weights that mix them treated otherwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..edit import Choice, Fault, Plainness, scale_around
+from ..helpers import FUNCTIONS
 from ..offers import Offers, Wording
 from ..patches import Patches, named_arguments, with_arguments
 from ..trace import Seen
@@ -33,14 +34,33 @@ _MIXES: dict[Wording, Callable[[Tensor], Tensor]] = {
         ("reversed", "mixes the chosen {site} with their weights in reverse order", lambda w: w.flip(-1)),
     ]
 }
+_FROM_LOGITS = Wording(
+    "routing-from-logits",
+    Plainness.MODULE + 3,
+    "takes the {value} of all logits of {site} for the chosen experts' weights, and does no more to them",
+    "Turn the logits into weights as the code of {site} does.",
+    is_rare=True,
+)
+_SCORES = ("softmax", "sigmoid")
+_SORTED = Wording(
+    "experts-sorted-as-text",
+    Plainness.WEIGHT,
+    "stacks {site} in the alphabetical order of their numbers: 0, 1, 10, 11, ...",
+    "Sort the experts' tensors by number before stacking them.",
+    is_rare=True,
+)
 
 
 def offer(offers: Offers) -> None:
     for module, call in offers.trace.calls.items():
+        results = call.output if isinstance(call.output, tuple) else ()
+        if len(results) == 3 and all(type(each) is Seen for each in results) and _routing(_shapes(enumerate(results))):
+            offers.add(_FROM_LOGITS, module, "", Choice(_SCORES))
         if count := expert_count(module):
             offers.add(_DEAD, module, "", Choice(tuple(map(str, range(count)))))
-            tensors = {name: (seen.shape, seen.is_float) for name, seen in call.arguments.items() if type(seen) is Seen}
-            if _routing(tensors):
+            if _routing(_shapes(call.arguments.items())):
+                if count > 10:
+                    offers.add(_SORTED, module)
                 offers.add(_SCALED, module, "", scale_around(1.0, 2.5, 0.4))
                 for wording in _MIXES:
                     offers.add(wording, module)
@@ -54,7 +74,16 @@ def expert_count(module: Any) -> int:
     return stacked.pop() if len(stacked) == 1 else len(module) if isinstance(module, nn.ModuleList) else 0
 
 
-def _routing(tensors: dict[str, tuple[Any, bool]]) -> tuple[str, str] | None:
+def _shapes(named: Iterable[tuple[Any, Any]]) -> dict[Any, tuple[Any, bool]]:
+    """The shape of each tensor, traced or real, and whether it holds floats."""
+    return {
+        name: (each.shape, each.is_float if isinstance(each, Seen) else each.is_floating_point())
+        for name, each in named
+        if isinstance(each, Seen | Tensor)
+    }
+
+
+def _routing(tensors: dict[Any, tuple[Any, bool]]) -> tuple[Any, Any] | None:
     """Among arguments with their shapes and whether they are floats: the chosen experts, and their weights."""
     for chosen, (shape, is_float) in tensors.items():
         for weights, described in tensors.items():
@@ -63,19 +92,26 @@ def _routing(tensors: dict[str, tuple[Any, bool]]) -> tuple[str, str] | None:
     return None
 
 
-def chosen_experts(arguments: dict[str, Any]) -> list[str]:
-    """The name of the argument that chooses a module's experts, if it has one."""
-    return _routing_arguments(arguments)[:1]
-
-
 def mixing_weights(arguments: dict[str, Any]) -> list[str]:
     """The name of the argument that mixes a module's experts, if it has one."""
     return _routing_arguments(arguments)[1:]
 
 
 def _routing_arguments(arguments: dict[str, Any]) -> list[str]:
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    return list(_routing({name: (each.shape, each.is_floating_point()) for name, each in tensors.items()}) or ())
+    return list(_routing(_shapes(arguments.items())) or ())
+
+
+def renumber(patches: Patches, fault: Fault, numbers: Callable[[int], list[int]]) -> None:
+    """`numbers` gives, for a count of experts, the one whose weights each of them has."""
+
+    def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given, others = named_arguments(module, args, kwargs), numbers(expert_count(module))
+        chosen = {name: given[name].new_tensor(others)[given[name]] for name in _routing_arguments(given)[:1]}
+        args, kwargs = with_arguments(module, args, kwargs, chosen)
+        return forward(*args, **kwargs)
+
+    for module in _find(patches, fault):
+        patches.wrap(module, partial(around, module))
 
 
 def _edit_mix(module: Any, edit: Any, otherwise: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,8 +151,29 @@ def _mix(mix: Callable[[Tensor], Tensor] | None, patches: Patches, fault: Fault)
         patches.wrap(module, partial(_edit_mix, module, lambda _, weights: edit(weights), lambda _, call: call()))
 
 
+def _weigh_by_logits(patches: Patches, fault: Fault) -> None:
+    def around(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        results = dict(enumerate(forward(*args, **kwargs)))
+        if (found := _routing(_shapes(results.items()))) is None:
+            raise fault.error(f"{fault.target!r} is no router")
+        (chosen, weights), [logits] = found, results.keys() - found
+        results[weights] = score(results[logits]).gather(-1, results[chosen]).to(results[weights])
+        return tuple(results.values())
+
+    score = FUNCTIONS[fault.choice(_SCORES)]
+    for router in patches.places.find(fault, fault.target):
+        patches.wrap(router, around)
+
+
+def _sort_as_text(patches: Patches, fault: Fault) -> None:
+    fault.no_value()
+    renumber(patches, fault, lambda count: sorted(range(count), key=str))
+
+
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
     _DEAD.kind: _kill,
+    _FROM_LOGITS.kind: _weigh_by_logits,
+    _SORTED.kind: _sort_as_text,
     _SCALED.kind: partial(_mix, None),
     **{wording.kind: partial(_mix, mix) for wording, mix in _MIXES.items()},
 }

@@ -1,13 +1,15 @@
 """Operations within a line of the model's source: skipped, or done with another constant, function or operand."""
 
 import ast
+import math
 import re
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from ..code import Function, helper_call, label_of
-from ..edit import Choice, Fault, Plainness, scale_around
+from ..edit import Choice, Fault, Plainness, Scale, scale_around
 from ..helpers import FUNCTIONS
 from ..offers import Offers, Wording
 from ..patches import Patches
@@ -45,15 +47,11 @@ _OPERAND = Wording(
     "uses `{other}` for {code} in {whole}, in {site}",
     "In {site}, compute {whole} from {code}.",
 )
-_PAIRING = Wording(
-    "rope-pairing",
-    Plainness.LINE + 4,
-    "pairs the rope's channels the other way in {site}: neighbours (2i, 2i+1) against halves (i, i+n/2)",
-    "Pair the channels as {code} does, or permute the rows of the query and key weights to match the port's rope.",
-)
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow)
 _OPERATORS: dict[str, type[ast.operator]] = {"plus": ast.Add, "minus": ast.Sub, "times": ast.Mult, "over": ast.Div}
 _REDUCTIONS = ("sum", "mean", "amax")
+# The limits of a clamp that the model leaves open, and a port may not.
+_IDLE_BOUNDS = {0.0: Scale(None, (1e-3,), (1e-6, 10.0)), math.inf: Scale(None, (0.1, 100.0), (1e-3, 1e4))}
 _KEEP_VALUES = re.compile(r"to|float|type|type_as|contiguous|clone|dropout|view|reshape|\w+_like|new_\w+")
 _GATES = ("sigmoid", "softmax", "softplus", "exp", "tanh", "silu", "relu")
 ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2", "sigmoid", "tanh")
@@ -68,8 +66,6 @@ def offer(offers: Offers) -> None:
                     _offer_operation(offers, traced, node)
                 elif isinstance(node, ast.Call) and isinstance(value, Seen):
                     _offer_indices(offers, traced, node)
-                if isinstance(node, ast.Call) and _is_rope(traced, node):
-                    traced.offer(offers, _PAIRING, node, code=quoted(node.func))
                 _offer_other_operands(offers, traced, node)
             elif isinstance(node, ast.AugAssign) and is_float(value.get(ast.unparse(node.target))):
                 _offer_constant(offers, traced, node.value)
@@ -81,10 +77,12 @@ def _offer_operation(offers: Offers, traced: Traced, node: ast.BinOp | ast.Unary
         return
     if isinstance(node, ast.Call):
         # A module's own edits say it better.
-        if _KEEP_VALUES.fullmatch(called(node)) or isinstance(traced.value(node.func), nn.Module):
+        if _KEEP_VALUES.fullmatch(called(node)) or _is_module(offers, traced.value(node.func)):
             return
         tensors = [name for name, operand in operands.items() if isinstance(traced.value(operand), Seen)]
-        if tensors and called(node) in {*_GATES, "gelu"}:
+        if tensors and ast.unparse(node.func).startswith("ACT2FN["):
+            traced.offer(offers, _FUNCTION, node, tensors[0], parameter=Choice(ACTIVATIONS))
+        elif tensors and called(node) in {*_GATES, "gelu"}:
             others = [name for name in (ACTIVATIONS if "lu" in called(node) else _GATES) if name != called(node)]
             traced.offer(offers, _FUNCTION, node, tensors[0], parameter=Choice(tuple(others)))
     if operations := _other_operations(node):
@@ -99,6 +97,10 @@ def _offer_operation(offers: Offers, traced: Traced, node: ast.BinOp | ast.Unary
     if is_sum and all(could_replace(traced.value(operand), result) for operand in operands.values()):
         for operand in operands.values():
             traced.offer(offers, _TERM, operand, parameter=scale_around(1.0), whole=quoted(node))
+
+
+def _is_module(offers: Offers, value: Any) -> bool:
+    return isinstance(value, nn.Module) and value in offers.places.of
 
 
 def _offer_indices(offers: Offers, traced: Traced, node: ast.Call) -> None:
@@ -125,6 +127,9 @@ def _offer_constant(offers: Offers, traced: Traced, node: ast.expr) -> None:
     is_attribute = isinstance(node, ast.Attribute) and type(vars(traced.module).get(node.attr)) is float
     if type(value) in (int, float) and 0 < abs(value) < 1e30 and not is_attribute:
         traced.offer(offers, _CONSTANT, node, parameter=scale_around(value), healthy=f"{value:.6g}")
+    elif type(value) is float and value in _IDLE_BOUNDS:
+        wording = replace(_CONSTANT, is_rare=True)
+        traced.offer(offers, wording, node, parameter=_IDLE_BOUNDS[value], healthy=f"{value:.6g}")
 
 
 def _is_whole_line(traced: Traced, node: ast.expr, operand: ast.expr) -> bool:
@@ -148,14 +153,6 @@ def _offer_other_operands(offers: Offers, traced: Traced, node: ast.BinOp | ast.
             others = {value: name for name, value in variables.items() if could_replace(value, traced.value(operand))}
             for other in sorted(set(others.values()) - set(map(ast.unparse, _operands(node).values()))):
                 traced.offer(offers, _OPERAND, operand, other, other=other, whole=quoted(node))
-
-
-def _is_rope(traced: Traced, node: ast.Call) -> bool:
-    result = traced.value(node)
-    rotated = result[0] if isinstance(result, tuple) and len(result) == 2 else result
-    takes_tables = len(node.args) + len(node.keywords) > (2 if isinstance(result, tuple) else 1)
-    is_named = re.search("rotary|rope", called(node)) is not None
-    return is_named and takes_tables and bool(node.args) and could_replace(traced.value(node.args[0]), rotated)
 
 
 def _operands(node: ast.AST) -> dict[str, ast.expr]:
@@ -198,11 +195,6 @@ def _rename(_: ast.AST, node: ast.Name, other: str) -> None:
     node.id = other
 
 
-def _pair_otherwise(_: ast.AST, node: ast.Call) -> None:
-    node.args.insert(0, node.func)
-    node.func = helper_call("rope_with_other_pairs").func
-
-
 def _make(patches: Patches, fault: Fault) -> None:
     def plan(function: Function, node: Any, more: str) -> Rewrite | None:
         label = label_of(node)
@@ -216,13 +208,11 @@ def _make(patches: Patches, fault: Fault) -> None:
             return Rewrite(label, _keep, (more,))
         if fault.kind == _OPERAND.kind and isinstance(node, ast.Name) and more in function.code.co_varnames:
             return Rewrite(label, _rename, (more,))
-        if fault.kind == _PAIRING.kind and isinstance(node, ast.Call) and not more:
-            return Rewrite(label, _pair_otherwise)
         return None
 
-    if fault.kind in (_SKIP.kind, _OPERAND.kind, _PAIRING.kind):
+    if fault.kind in (_SKIP.kind, _OPERAND.kind):
         fault.no_value()
     rewrite(patches, fault, plan)
 
 
-MAKERS = {wording.kind: _make for wording in (_SKIP, _CONSTANT, _TERM, _FUNCTION, _OPERATION, _OPERAND, _PAIRING)}
+MAKERS = {wording.kind: _make for wording in (_SKIP, _CONSTANT, _TERM, _FUNCTION, _OPERATION, _OPERAND)}

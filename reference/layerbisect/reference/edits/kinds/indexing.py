@@ -10,7 +10,7 @@ from ..edit import Choice, Fault, Plainness
 from ..offers import Offers, Wording
 from ..patches import Patches
 from ..rewrites import Rewrite, Traced, called, replace_node, rewrite, traced_functions
-from ..trace import is_float
+from ..trace import Seen, is_float
 
 _RANK, _FIX = Plainness.LINE + 8, "In {site}, compute {code}."
 _RESHAPED = Wording("axes-reshaped", _RANK, "only reshapes where {site} moves axes: {code}", _FIX)
@@ -29,15 +29,16 @@ def offer(offers: Offers) -> None:
     for traced in traced_functions(offers.trace):
         for label, value in traced.values.items():
             node = traced.function.nodes[label]
-            if is_float(value) and isinstance(node, ast.Call):
-                _offer_call(offers, traced, node)
+            if isinstance(value, Seen) and isinstance(node, ast.Call):
+                with offers.rare(not value.is_float):  # indices, such as the coordinates of patches
+                    _offer_call(offers, traced, node)
             elif is_float(value) and _is_slice(node) and getattr(traced.value(node.value), "shape", 0) != value.shape:
                 traced.offer(offers, _OTHER_END, node)
 
 
 def _offer_call(offers: Offers, traced: Traced, node: ast.Call) -> None:
     name, shape = called(node), traced.value(node).shape
-    is_method = isinstance(node.func, ast.Attribute) and is_float(traced.value(node.func.value))
+    is_method = isinstance(node.func, ast.Attribute) and isinstance(traced.value(node.func.value), Seen)
     if is_method and name in _MOVES_AXES:
         traced.offer(offers, _RESHAPED, node)
     if name == "permute" and (orders := _other_orders(shape)):

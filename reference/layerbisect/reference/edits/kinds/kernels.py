@@ -41,7 +41,7 @@ def offer(offers: Offers) -> None:
             shifts = tuple(shift for shift in _SHIFTS if module.in_features % _group_size(shift) == 0)
             for name, described in offers.places.groups(module).items() if shifts else ():
                 edit = worded(_ZERO_POINTS, name, Choice(shifts), place.stack, site=described)
-                offers.add_edit(edit, frozenset([place.layer]))
+                offers.add_edit(edit, place.layers)
 
 
 def _group_size(shift: str) -> int:

@@ -1,4 +1,4 @@
-"""A module that is loaded from another's tensors: a sibling's, or a neighbouring layer's."""
+"""A module that is loaded from another's tensors: a sibling's, or another layer's."""
 
 from dataclasses import replace
 from functools import partial
@@ -26,6 +26,14 @@ _OF_LAYER = Wording(
     "Load the weights of {site} from its own layer.",
 )
 _NEIGHBOURS = {"previous": -1, "next": 1}
+_MISLOADED = Wording(
+    "layer-misloaded",
+    Plainness.WEIGHT + 4,
+    "runs the layer with the weights of another layer ({value})",
+    "Load each layer from its own number: add a pipeline stage's offset, and sort the tensors' names by number.",
+    is_rare=True,
+)
+_ORDERS = ("first", "alphabetical")
 _MOST_SIBLINGS = 10  # more are experts or the like, whose pairs are too many to try
 
 
@@ -45,6 +53,13 @@ def offer(offers: Offers) -> None:
             offers.add(_COPIED, module, f":{places.of[table].name}", other=places.of[table].path)
         if place.stack:
             offers.add(of_layer, module, "", Choice(tuple(_NEIGHBOURS)))
+    for layers in places.stacks.values():
+        # A pipeline's stages start at these.
+        starts = {1, *(len(layers) * stage // stages for stages in (2, 3, 4) for stage in range(1, stages))} - {0}
+        offsets = (f"{sign}{start}" for start in sorted(starts) for sign in "-+")
+        choice = Choice((*offsets, *_ORDERS))
+        for layer in (layer for layer in layers if layer in offers.trace.calls):
+            offers.add(_MISLOADED, layer, "", choice)
 
 
 def _shapes(module: Any) -> dict[str, Any]:
@@ -59,13 +74,10 @@ def _take_weights(patches: Patches, module: Any, other: Any) -> None:
 
 def _take_from_sibling(patches: Patches, fault: Fault) -> None:
     fault.no_value()
-    target, _, source = fault.target.partition(":")
-    patches.places.find(fault, source)
-    for module in patches.places.find(fault, target):
-        for other in patches.places.in_layer(source, patches.places.of[module].layer)[:1]:
-            _take_weights(patches, module, other)
-            if fault.kind == _EXCHANGED.kind:
-                _take_weights(patches, other, module)
+    for module, other in patches.places.find_pairs(fault):
+        _take_weights(patches, module, other)
+        if fault.kind == _EXCHANGED.kind:
+            _take_weights(patches, other, module)
 
 
 def _take_from_neighbour(patches: Patches, fault: Fault) -> None:
@@ -76,4 +88,24 @@ def _take_from_neighbour(patches: Patches, fault: Fault) -> None:
             _take_weights(patches, module, other)
 
 
-MAKERS = {_EXCHANGED.kind: _take_from_sibling, _COPIED.kind: _take_from_sibling, _OF_LAYER.kind: _take_from_neighbour}
+def _take_whole_layer(patches: Patches, fault: Fault) -> None:
+    offset = 0 if fault.value in _ORDERS else fault.whole()
+    for layer in patches.places.find(fault, fault.target):
+        place = patches.places.of[layer]
+        if place.stack is None or place.layer is None or place.path:
+            raise fault.error("wants the target `layer` or `tower/layer`")
+        layers = patches.places.stacks[place.stack]
+        by_order = dict(zip(_ORDERS, (0, sorted(range(len(layers)), key=str)[place.layer]), strict=True))
+        source = by_order.get(fault.value or "", place.layer + offset)
+        others = dict(layers[source].named_modules()) if 0 <= source < len(layers) else {}
+        for path, module in layer.named_modules():
+            if path in others:
+                _take_weights(patches, module, others[path])
+
+
+MAKERS = {
+    _MISLOADED.kind: _take_whole_layer,
+    _EXCHANGED.kind: _take_from_sibling,
+    _COPIED.kind: _take_from_sibling,
+    _OF_LAYER.kind: _take_from_neighbour,
+}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ..edit import Choice, Fault, Plainness, scale_around
 from ..helpers import FUNCTIONS
 from ..offers import Offers, Wording
-from ..patches import Patches, named_arguments, with_arguments
+from ..patches import Patches
 from ..places import is_norm
 from ..trace import ModuleCall, Seen, could_replace, is_float
 from .expressions import ACTIVATIONS
@@ -57,7 +58,7 @@ def offer(offers: Offers) -> None:
         is_router = isinstance(call.output, tuple) and any(
             type(part) is Seen and not part.is_float for part in call.output
         )
-        if is_float(_first(call.output)) and not is_router and not isinstance(module, nn.Dropout | nn.Identity):
+        if is_float(call.first_output) and not is_router and not isinstance(module, nn.Dropout | nn.Identity):
             _offer_output(offers, module, call)
     for module in offers.trace.modules:
         for name, value in vars(module).items():
@@ -66,7 +67,7 @@ def offer(offers: Offers) -> None:
 
 
 def _offer_output(offers: Offers, module: Any, call: ModuleCall) -> None:
-    given, output = next(iter(call.arguments.values()), None), _first(call.output)
+    given, output = call.first_input, call.first_output
     is_layer = not offers.places.of[module].path
     if could_replace(given, output):
         offers.add(_SKIPPED, module)
@@ -75,9 +76,9 @@ def _offer_output(offers: Offers, module: Any, call: ModuleCall) -> None:
     if _is_activation(module):
         offers.add(_ACTIVATION, module, "", Choice(_other_activations(module)), name=f"`{type(module).__name__}`")
         return
-    # A zero from a projection or a norm is a zero from the block around it.
-    if not is_layer and not is_norm(module) and not isinstance(module, nn.Linear):
-        offers.add(_DROPPED, module)
+    # A zero from a projection or a norm is mostly a zero from the block around it.
+    if not is_layer and not is_norm(module):
+        offers.add(replace(_DROPPED, is_rare=isinstance(module, nn.Linear)), module)
     width = output.shape[-1]
     offers.add(_SCALED, module, "", scale_around(1.0, width**0.5, width**-0.5, 2**0.5, 2**-0.5))
     if is_norm(module) and could_replace(given, output):
@@ -133,21 +134,10 @@ def _other_activations(module: Any) -> tuple[str, ...]:
     return tuple(name for name in ACTIVATIONS if not torch.allclose(FUNCTIONS[name](points), own, atol=2e-6))
 
 
-def _first(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple) and output else output
-
-
 def edit_output(patches: Patches, fault: Fault, edit: Callable[[Any, Tensor, Tensor], Tensor]) -> None:
-    """`edit(module, input, output)` gives the module's first output. It still runs, since it may fill a cache."""
-
-    def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else next(iter(kwargs.values()))
-        output = forward(*args, **kwargs)
-        edited = edit(module, given, _first(output))
-        return (edited, *output[1:]) if isinstance(output, tuple) else edited
-
+    """`edit(module, input, output)` gives the first output of each of the fault's modules."""
     for module in patches.places.find(fault, fault.target):
-        patches.wrap(module, partial(around, module))
+        patches.edit_output(module, partial(edit, module))
 
 
 def _skip(patches: Patches, fault: Fault) -> None:
@@ -171,14 +161,9 @@ def _activate(patches: Patches, fault: Fault) -> None:
 
 
 def _repeat(patches: Patches, fault: Fault) -> None:
-    def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        name = next(iter(named_arguments(module, args, kwargs)))
-        args, kwargs = with_arguments(module, args, kwargs, {name: _first(forward(*args, **kwargs))})
-        return forward(*args, **kwargs)
-
     fault.no_value()
     for module in patches.places.find(fault, fault.target):
-        patches.wrap(module, partial(around, module))
+        patches.edit_input(module, module.forward)
 
 
 def _centre(patches: Patches, fault: Fault) -> None:

@@ -1,71 +1,99 @@
-"""A norm in the wrong place: after the module that it should come before, or where the model has none."""
+"""A norm in the wrong place: on the other side of a module, on the sum after it, or where the model has none."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..edit import Fault, Plainness
-from ..offers import Offers, Wording
+from ..offers import Offers, Wording, worded
 from ..patches import Patches
 from ..places import is_norm
-from ..trace import is_float
+from ..trace import Side, is_float
 
-_MOVED = Wording(
-    "norm-moved",
-    Plainness.MODULE + 2,
-    "applies {site} after `{other}`, not before it",
-    "Apply {site} to the input of `{other}`.",
+_RANK = Plainness.MODULE + 2
+_ON_INPUT = "Apply {site} to the input of {other}."
+_MOVED = Wording("norm-moved", _RANK, "applies {site} after {other}, not before it", _ON_INPUT)
+_ON_SUM = Wording(
+    "norm-on-sum", _RANK, "applies {site} to the sum of the input and output of {other}", _ON_INPUT, is_rare=True
+)
+_FIRST = Wording(
+    "norm-first",
+    _RANK,
+    "applies {site} before {other}, not after it",
+    "Apply {site} to the output of {other}.",
+    is_rare=True,
 )
 _ADDED = Wording(
     "norm-added",
-    Plainness.MODULE + 2,
-    "applies `{other}` to the input of {site}, which the model does not",
-    "Give {site} its input without `{other}`.",
+    _RANK,
+    "applies {other} to the input of {site}, which the model does not",
+    "Give {site} its input without {other}.",
 )
+_FROM: dict[Wording, Side] = {_MOVED: "before", _ON_SUM: "before", _FIRST: "after"}
 
 
 def offer(offers: Offers) -> None:
     calls, places = offers.trace.calls, offers.places
-    # A tower often has a last norm that the model never uses.
-    loose = [module for module, place in places.of.items() if place.stack is None and is_norm(module)]
     for module, call in calls.items():
-        given = next(iter(call.arguments.values()), None)
-        if given is None or not is_float(given) or is_norm(module):
-            continue
-        for norm in filter(is_norm, calls):
-            if calls[norm].output == given and places.parent.get(norm) is places.parent.get(module):
-                other = places.of[module]
-                offers.add(_MOVED, norm, f":{other.name}", with_like=False, other=other.path)
-        is_in_projector = places.of[module].stack is None and isinstance(module, nn.Linear)
-        for norm in loose if is_in_projector else []:
-            if getattr(getattr(norm, "weight", None), "shape", None) == given.shape[-1:]:
-                offers.add(_ADDED, module, f":{places.of[norm].name}", with_like=False, other=places.of[norm].path)
+        if is_float(call.first_input) and not is_norm(module):
+            _offer_before(offers, module)
+        if places.layer_of(module) is module:
+            _offer_in_layer(offers, module)
 
 
-def _pairs(patches: Patches, fault: Fault) -> list[tuple[Any, Any]]:
-    fault.no_value()
-    (target, _, other), places = fault.target.partition(":"), patches.places
-    places.find(fault, other)
-    return [(one, two) for one in places.find(fault, target) for two in places.in_layer(other, places.of[one].layer)]
+def _offer_before(offers: Offers, module: Any) -> None:
+    calls, places = offers.trace.calls, offers.places
+    given, layer = calls[module].first_input, places.layer_of(module)
+    # A tower often has a last norm that the model never uses.
+    beside = layer.children() if layer else (other for other, place in places.of.items() if place.stack is None)
+    for norm in filter(is_norm, beside):
+        fits = getattr(getattr(norm, "weight", None), "shape", None) == given.shape[-1:]
+        if fits and (places.parent.get(module) is layer if layer else isinstance(module, nn.Linear)):
+            _offer(offers, replace(_ADDED, is_rare=layer is not None), module, norm)
+    for norm in filter(is_norm, calls):
+        if calls[norm].output == given and places.parent.get(norm) is places.parent.get(module):
+            _offer(offers, _MOVED, norm, module)
+
+
+def _offer_in_layer(offers: Offers, layer: Any) -> None:
+    """Around each block alone, and around all of them, as in another family."""
+    for wording, side in _FROM.items():
+        blocks = offers.trace.norms_beside_blocks(layer, side)
+        for norm, block in blocks.items():
+            _offer(offers, wording, norm, block)
+        if len(blocks) > 1:
+            names = {"site": offers.listed(blocks), "other": offers.listed(blocks.values())}
+            place, target = offers.places.of[layer], f"{offers.names(blocks)}:{offers.names(blocks.values())}"
+            edit = worded(replace(wording, is_rare=True), target, None, place.stack, **names)
+            offers.add_edit(edit, place.layers)
+
+
+def _offer(offers: Offers, wording: Wording, module: Any, other: Any) -> None:
+    offers.add(wording, module, f":{offers.names([other])}", with_like=False, other=offers.listed([other]))
 
 
 def _move(patches: Patches, fault: Fault) -> None:
-    def then_normalise(normalise: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)
-        return (normalise(output[0]), *output[1:]) if isinstance(output, tuple) else normalise(output)
-
-    for norm, module in _pairs(patches, fault):
-        patches.wrap(module, partial(then_normalise, norm.forward))
+    fault.no_value()
+    for norm, module in patches.places.find_pairs(fault):
+        if fault.kind == _FIRST.kind:
+            patches.edit_input(module, norm.forward)
+        else:
+            patches.edit_output(module, partial(_normalised, norm.forward, fault.kind == _ON_SUM.kind))
         patches.wrap(norm, lambda _, rows: rows)
 
 
+def _normalised(normalise: Any, is_of_sum: bool, given: Any, output: Any) -> Any:
+    """The layer goes on to add the input, so that is taken off the normalised sum."""
+    return normalise(given + output) - given if is_of_sum else normalise(output)
+
+
 def _add(patches: Patches, fault: Fault) -> None:
-    def normalise_first(norm: Any, forward: Any, rows: Tensor, /) -> Any:
-        return forward(norm.forward(rows).to(rows.dtype))
-
-    for module, norm in _pairs(patches, fault):
-        patches.wrap(module, partial(normalise_first, norm))
+    fault.no_value()
+    for module, norm in patches.places.find_pairs(fault):
+        patches.edit_input(module, partial(lambda norm, rows: norm.forward(rows).to(rows.dtype), norm))
 
 
-MAKERS = {_MOVED.kind: _move, _ADDED.kind: _add}
+MAKERS: dict[str, Callable[[Patches, Fault], None]] = {wording.kind: _move for wording in _FROM} | {_ADDED.kind: _add}

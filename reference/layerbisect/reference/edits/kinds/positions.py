@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..edit import Choice, Fault, Offset, Parameter, Plainness, Rows, Scale, scale_around
 from ..offers import Offers, Wording
 from ..patches import Patches, named_arguments, with_arguments
-from ..places import is_position_table, is_rotary
-from ..rehearsal import SideInputs
+from ..places import is_position_table
+from ..rotaries import Around, rotaries, with_positions, wrap_rotaries
 
 _FIX = "Give {site} the positions that the model uses. They may be right in the dump, and wrong where they are used."
 
@@ -32,6 +32,14 @@ def _rule(kind: str, what: str, parameter: Parameter, move: Any, needs_planes: b
 
 def _counting(positions: Tensor, _: None) -> Tensor:
     return (positions[..., :1] + torch.arange(positions.shape[-1], device=positions.device)).expand_as(positions)
+
+
+def _by_token(positions: Tensor, _: None) -> Tensor:
+    return positions.movedim(0, -1).reshape(positions.shape)
+
+
+def _text_on_first_axis(positions: Tensor, _: None) -> Tensor:
+    return torch.cat([positions[:1], positions[1:] * (positions != positions[:1]).any(0)])
 
 
 @dataclass
@@ -72,6 +80,8 @@ _RULES = [
     _rule(
         "transposed", "exchanges height and width in {site}", None, lambda p, _: p[[*range(len(p) - 2), -1, -2]], True
     ),
+    _rule("by-token", "reads positions axis by axis that are stored token by token, in {site}", None, _by_token, True),
+    _rule("first-axis", "gives text a position on the first axis alone in {site}", None, _text_on_first_axis, True),
 ]
 _LAYOUT = Wording(
     "rope-table-layout",
@@ -96,7 +106,7 @@ def offer(offers: Offers) -> None:
             _offer_rules(offers, module, [rule for rule in _RULES if rule is not _SCALED and not rule.needs_planes])
         if place.stack is None or place.layer is None or place.path:
             continue
-        if place.stack == "text" and _rotaries(offers.trace.model) and module in trace.layers_with_rope:
+        if place.stack == "text" and rotaries(trace.model) and module in trace.layers_with_rope:
             # A rope sees only distances, so a shift of all rows changes nothing.
             rules = [rule for rule in _rules_of_rope(trace.model) if rule is not _SHIFTED or offers.is_decoding]
             _offer_rules(offers, module, rules, site="the layer's rope")
@@ -121,11 +131,11 @@ def fault_that_gives(model: Any, expected: Tensor, found: Tensor, prompt_rows: i
 
 
 def _has_planes(model: Any) -> bool:
-    return any(hasattr(rotary, "mrope_section") for rotary in _rotaries(model))
+    return any(hasattr(rotary, "mrope_section") for rotary in rotaries(model))
 
 
 def _rules_of_rope(model: Any) -> list[_Rule]:
-    return [rule for rule in _RULES if _rotaries(model) and (_has_planes(model) or not rule.needs_planes)]
+    return [rule for rule in _RULES if rotaries(model) and (_has_planes(model) or not rule.needs_planes)]
 
 
 def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{site}") -> None:
@@ -134,10 +144,6 @@ def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{
             continue
         what, fix = (text.replace("{site}", site) for text in (rule.wording.what, rule.wording.fix))
         offers.add(replace(rule.wording, what=what, fix=fix), module, "", rule.parameter)
-
-
-def _rotaries(model: Any) -> list[Any]:
-    return [module for module in model.decoder.modules() if is_rotary(module)]
 
 
 def _move(rule: _Rule, patches: Patches, fault: Fault) -> None:
@@ -149,19 +155,18 @@ def _move(rule: _Rule, patches: Patches, fault: Fault) -> None:
     else:
         value = fault.whole(1) if isinstance(rule.parameter, Rows) else fault.whole()
 
-    move = copy(rule.move)  # it may remember the prompt
+    move, modules = copy(rule.move), patches.places.find(fault, fault.target)  # a move may remember the prompt
 
-    def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = named_arguments(module, args, kwargs)
-        name = "position_ids" if given.get("position_ids") is not None else "input"
-        if name in given and (given[name].ndim == 3 or not rule.needs_planes):
-            moved = move(given[name], value)
-            if isinstance(module, nn.Embedding):
-                moved = moved.long().clamp(0, module.num_embeddings - 1)
-            args, kwargs = with_arguments(module, args, kwargs, {name: moved})
-        return forward(*args, **kwargs)
+    def moved(positions: Tensor) -> Tensor:
+        return move(positions, value) if positions.ndim == 3 or not rule.needs_planes else positions
 
-    _wrap_position_users(patches, fault, around)
+    def moved_within(table: Any, positions: Tensor) -> Tensor:
+        return moved(positions).long().clamp(0, table.num_embeddings - 1)
+
+    if not is_position_table(patches.places, modules[0]):
+        return edit_tables(patches, fault, with_positions(moved))
+    for table in modules:
+        patches.wrap(table, partial(with_positions(partial(moved_within, table)), table))
 
 
 def _with_other_layout(_: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -188,35 +193,18 @@ def _with_other_axes(in_turns: bool, rotary: Any, forward: Any, /, *args: Any, *
 
 def _lay_out_tables(patches: Patches, fault: Fault) -> None:
     fault.no_value()
-    _wrap_position_users(patches, fault, _with_other_layout)
+    edit_tables(patches, fault, _with_other_layout)
 
 
 def _assign_axes(patches: Patches, fault: Fault) -> None:
     in_turns = fault.choice(_AXIS_ORDERS) == _AXIS_ORDERS[1]
-    _wrap_position_users(patches, fault, partial(_with_other_axes, in_turns))
+    edit_tables(patches, fault, partial(_with_other_axes, in_turns))
 
 
-def _wrap_position_users(patches: Patches, fault: Fault, around: Callable[..., Any]) -> None:
-    def wrap_all(modules: list[Any], patches: Patches) -> None:
-        for module in modules:
-            patches.wrap(module, partial(around, module))
-
-    places, modules = patches.places, patches.places.find(fault, fault.target)
-    if is_position_table(places, modules[0]):
-        wrap_all(modules, patches)
-    elif fault.target != "layer" or not (rotaries := _shared_and_own_rotaries(patches, modules)):
-        raise fault.error("wants `layer` in a model with a rope, or a table of position embeddings")
-    elif fault.layers is None:
-        wrap_all(rotaries[0] + rotaries[1], patches)
-    else:
-        wrap_all(rotaries[1], patches)
-        patches.part(SideInputs).edit(modules, partial(wrap_all, rotaries[0]))
-
-
-def _shared_and_own_rotaries(patches: Patches, layers: list[Any]) -> tuple[list[Any], list[Any]] | None:
-    shared = [module for module in _rotaries(patches.model) if patches.places.of[module].stack is None]
-    own = [module for layer in layers for module in layer.modules() if is_rotary(module)]
-    return (shared, own) if shared or own else None
+def edit_tables(patches: Patches, fault: Fault, around: Around) -> None:
+    if fault.target != "layer":
+        raise fault.error("wants the target `layer`")
+    wrap_rotaries(patches, fault, around)
 
 
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {

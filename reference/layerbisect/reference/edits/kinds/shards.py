@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from ..edit import Choice, Fault, Plainness
 from ..offers import Offers, Wording
-from ..patches import Patches, named_arguments, with_arguments
+from ..patches import Patches
 from ..places import is_norm
 from ..trace import is_float
-from .experts import chosen_experts, expert_count
-from .layouts import reorder
+from .experts import expert_count, renumber
+from .layouts import head_width, reorder
 from .modules import normalise_in_pieces
 
 _RANKS = (2, 3, 4, 8)
@@ -33,6 +33,14 @@ _FUSED = Wording(
     "({value}: ranks x parts)",
     "Shard each part of {site} by itself, and give each rank its share of every part.",
 )
+_GROUPED = Wording(
+    "qkv-grouped",
+    Plainness.WEIGHT + 3,
+    "mixes up two layouts of the joined q, k and v of {site}: one after another, and a run for each key head ({value})",
+    "Join the rows of q, k and v in the layout in which the port's attention splits them.",
+    is_rare=True,
+)
+_GROUPINGS = ("read-as-runs", "stored-as-runs")
 _WRAPPED = Wording(
     "experts-wrapped",
     Plainness.MODULE + 3,
@@ -55,12 +63,24 @@ def offer(offers: Offers) -> None:
             and (parts := _parts(offers, parent, call.output.shape))
         ):
             sizes = "+".join(map(str, parts))
-            if cuts := [f"{count}x{sizes}" for count in _RANKS if all(part % count == 0 for part in parts)]:
+            # Megatron's checkpoints have such a run for each key head.
+            counts = sorted({*_RANKS, min(parts) // (head_width(parent) or min(parts))} - {0, 1})
+            if cuts := [f"{count}x{sizes}" for count in counts if all(part % count == 0 for part in parts)]:
                 offers.add(_FUSED, module, "", Choice(tuple(cuts)))
+        elif module in offers.trace.attention and _projections(module):
+            offers.add(_GROUPED, module, "", Choice(_GROUPINGS))
         elif count := expert_count(module):
             shares = sorted({-(-count // ranks) for ranks in _RANKS} - {count})
             if shares:
                 offers.add(_WRAPPED, module, "", Choice(tuple(map(str, shares))))
+
+
+def _projections(attention: Any) -> list[Any]:
+    """Those of q, k and v, if each has its own and there are several key heads."""
+    found = [getattr(attention, f"{part}_proj", None) for part in "qkv"]
+    matrices = [each for each in found if isinstance(each, nn.Linear)]
+    head = head_width(attention)
+    return matrices if head and len(matrices) == 3 and matrices[1].out_features > head else []
 
 
 def _parts(offers: Offers, owner: Any, shape: tuple[int, ...]) -> list[int]:
@@ -88,33 +108,47 @@ def _shard_norm(patches: Patches, fault: Fault) -> None:
     normalise_in_pieces(patches, fault, lambda width: width // fault.whole(2))
 
 
+def _read_in_runs(runs: int, parts: list[int], channels: Tensor) -> Tensor:
+    shares = channels.view(runs, -1).split([part // runs for part in parts], 1)
+    return torch.cat([share.flatten() for share in shares])
+
+
 def _shard_fused(patches: Patches, fault: Fault) -> None:
     match = re.fullmatch(r"([1-9][0-9]?)x([0-9]{1,6}(?:\+[0-9]{1,6})+)", fault.value or "")
     if match is None:
         raise fault.error("wants the ranks and the widths of the parts, such as 2x256+64+64")
     ranks, parts = int(match[1]), [int(part) for part in match[2].split("+")]
 
-    def as_read(channels: Tensor) -> Tensor:
-        shares = channels.view(ranks, -1).split([part // ranks for part in parts], 1)
-        return torch.cat([share.flatten() for share in shares])
-
     for module in patches.places.find(fault, fault.target):
         if getattr(module, "out_features", None) != sum(parts) or any(part % ranks for part in parts):
             raise fault.error(f"{fault.target!r} has no outputs that split into those parts and ranks")
-        reorder(patches, module, "weight", as_read)
+        reorder(patches, module, "weight", partial(_read_in_runs, ranks, parts))
+
+
+def _group_projections(patches: Patches, fault: Fault) -> None:
+    def taken(weights: list[Tensor], rows: Tensor, own: Tensor) -> Tensor:
+        return torch.cat([weight.data for weight in weights])[rows].to(own)
+
+    is_read = fault.choice(_GROUPINGS) == _GROUPINGS[0]
+    for attention in patches.places.find(fault, fault.target):
+        if not (matrices := _projections(attention)):
+            raise fault.error(f"{fault.target!r} is no attention with its own matrices for q, k and v")
+        parts = [matrix.out_features for matrix in matrices]
+        order = _read_in_runs(parts[1] // (head_width(attention) or 1), parts, torch.arange(sum(parts)))
+        for name in ["weight"] + ["bias"] * all(matrix.bias is not None for matrix in matrices):
+            weights = [getattr(matrix, name) for matrix in matrices]
+            for matrix, rows in zip(matrices, (order if is_read else order.argsort()).split(parts), strict=True):
+                patches.edit_weight(matrix, name, partial(taken, weights, rows))
 
 
 def _wrap_experts(patches: Patches, fault: Fault) -> None:
-    def wrapped(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given = named_arguments(module, args, kwargs)
-        args, kwargs = with_arguments(
-            module, args, kwargs, {name: given[name] % kept for name in chosen_experts(given)}
-        )
-        return forward(*args, **kwargs)
-
     kept = fault.whole(1)
-    for module in patches.places.find(fault, fault.target):
-        patches.wrap(module, partial(wrapped, module))
+    renumber(patches, fault, lambda count: [expert % kept for expert in range(count)])
 
 
-MAKERS = {_NORM.kind: _shard_norm, _FUSED.kind: _shard_fused, _WRAPPED.kind: _wrap_experts}
+MAKERS = {
+    _NORM.kind: _shard_norm,
+    _FUSED.kind: _shard_fused,
+    _GROUPED.kind: _group_projections,
+    _WRAPPED.kind: _wrap_experts,
+}

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..edit import Choice, Fault, Plainness
 from ..offers import Offers, Wording
-from ..patches import Patches, named_arguments, with_arguments
-from ..places import is_position_table, is_rotary
-from ..rehearsal import SideInputs
+from ..patches import Patches
+from ..places import is_position_table
+from ..rotaries import rotaries, with_positions, wrap_rotaries
 
 _IN_ORDER = Wording(
     "table-in-order",
@@ -35,13 +35,8 @@ def offer(offers: Offers) -> None:
         place = offers.places.of[module]
         if is_position_table(offers.places, module) and module not in text:
             offers.add(_IN_ORDER, module)
-        if place.stack == "tower" and module in trace.layers_with_rope and _rotaries(trace.model):
+        if place.stack == "tower" and module in trace.layers_with_rope and rotaries(trace.model, "tower"):
             offers.add(_ROPE, module, "", Choice(tuple(_AXES)))
-
-
-def _rotaries(model: Any) -> list[Any]:
-    text = set(model.decoder.modules())
-    return [module for module in model.module.modules() if is_rotary(module) and module not in text]
 
 
 def _look_up_in_order(patches: Patches, fault: Fault) -> None:
@@ -59,20 +54,13 @@ def _look_up_in_order(patches: Patches, fault: Fault) -> None:
 
 
 def _choose_axes(patches: Patches, fault: Fault) -> None:
-    def around(rotary: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        positions = named_arguments(rotary, args, kwargs).get("position_ids")
-        if positions is not None and positions.shape[-1] == len(axes):
-            args, kwargs = with_arguments(rotary, args, kwargs, {"position_ids": positions[..., axes]})
-        return forward(*args, **kwargs)
+    def chosen(positions: Tensor) -> Tensor:
+        return positions[..., axes] if positions.shape[-1] == len(axes) else positions
 
-    def wrap_rotaries(patches: Patches) -> None:
-        for rotary in _rotaries(patches.model):
-            patches.wrap(rotary, partial(around, rotary))
-
-    axes, layers = _AXES[fault.choice(tuple(_AXES))], patches.places.find(fault, fault.target)
-    if fault.target != "tower/layer" or not _rotaries(patches.model):
-        raise fault.error("wants `tower/layer`, in a tower with a rope")
-    patches.part(SideInputs).edit(layers, wrap_rotaries)
+    axes = _AXES[fault.choice(tuple(_AXES))]
+    if fault.target != "tower/layer":
+        raise fault.error("wants the target `tower/layer`")
+    wrap_rotaries(patches, fault, with_positions(chosen), "tower")
 
 
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {_IN_ORDER.kind: _look_up_in_order, _ROPE.kind: _choose_axes}

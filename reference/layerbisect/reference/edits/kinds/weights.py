@@ -56,6 +56,10 @@ def _is_kernel(module: Any, name: str, weight: Tensor) -> bool:
     return isinstance(module, nn.modules.conv._ConvNd) and weight.ndim > 2 and weight.shape[-1] > 1
 
 
+def _is_depthwise(module: Any, name: str, weight: Tensor) -> bool:
+    return _is_kernel(module, name, weight) and weight.shape[1:-1] == (1,)
+
+
 def _is_patch_kernel(module: Any, name: str, weight: Tensor) -> bool:
     return _is_kernel(module, name, weight) and weight.ndim > 3 and weight.shape[-1] == weight.shape[-2]
 
@@ -73,7 +77,7 @@ def _is_packed(module: Any, name: str, weight: Tensor) -> bool:
     return isinstance(module, nn.Linear) and _is_matrix(module, name, weight) and weight.shape[1] % _BLOCK == 0
 
 
-def _regrouped(weight: Tensor, *shape: int) -> Tensor:
+def regrouped(weight: Tensor, *shape: int) -> Tensor:
     """Exchanges the last two of the axes that `shape` cuts the inputs into."""
     return torch.unflatten(weight, -1, shape).mT.flatten(1)
 
@@ -114,6 +118,16 @@ _RULES = [
         lambda *given: _is_patch_kernel(*given) and given[2].ndim == 5 and given[2].shape[2] > 1,
         lambda w: w.index_fill(2, torch.arange(1, w.shape[2], device=w.device), 0),
     ),
+    _Rule(
+        _wording("taps-first", 4, "reads the kernel of {site} tap by tap, though it is stored channel by channel"),
+        _is_depthwise,
+        lambda w: w.reshape(-1, len(w)).T.reshape(w.shape),
+    ),
+    _Rule(
+        _wording("taps-last", 4, "stores the kernel of {site} tap by tap, and reads it channel by channel"),
+        _is_depthwise,
+        lambda w: w.flatten(1).T.reshape(w.shape),
+    ),
     _Rule(_wording("kernel-transposed", 2, "exchanges height and width in {site}"), _is_patch_kernel, lambda w: w.mT),
     _Rule(
         _wording("channels-reversed", 2, "reverses the input channels of {site}, as with BGR for RGB"),
@@ -135,22 +149,22 @@ _RULES = [
     _Rule(
         _wording("by-colour", 4, "feeds {site} each patch colour by colour, where it takes it pixel by pixel"),
         _embeds_patches,
-        lambda w: _regrouped(w, 3, -1),
+        lambda w: regrouped(w, 3, -1),
     ),
     _Rule(
         _wording("by-pixel", 4, "feeds {site} each patch pixel by pixel, where it takes it colour by colour"),
         _embeds_patches,
-        lambda w: _regrouped(w, -1, 3),
+        lambda w: regrouped(w, -1, 3),
     ),
     _Rule(
         _wording("nibbles-as-neighbours", 6, "takes a byte of {site} for neighbours, which are half a block apart"),
         _is_packed,
-        lambda w: _regrouped(w, -1, 2, _BLOCK // 2),
+        lambda w: regrouped(w, -1, 2, _BLOCK // 2),
     ),
     _Rule(
         _wording("nibbles-as-halves", 6, "puts the two values of a byte of {site} half a block apart"),
         _is_packed,
-        lambda w: _regrouped(w, -1, _BLOCK // 2, 2),
+        lambda w: regrouped(w, -1, _BLOCK // 2, 2),
     ),
 ]
 _SCALED = _wording("scaled", 8, "multiplies `{name}` of {site} by {value}")

@@ -1,0 +1,202 @@
+//! Looks for the mistakes that reproduce one group of steps, and hands on only those that pass the proof.
+
+mod ranking;
+mod sets;
+
+use std::rc::Rc;
+
+use super::first_rows::FirstRows;
+use super::fit::Fitter;
+use super::same_function::Replayed;
+use crate::budget;
+use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, Scoped, Setting};
+use crate::proof::Claim;
+use crate::proof::thresholds::LEFT_BY_NO_LOOK_ALIKE;
+use crate::residuals::{Noise, Residuals};
+
+pub enum Found {
+    Proved(Candidates),
+    /// Each of these reproduces the steps, and the dump can't tell them apart.
+    Tied(Vec<Rc<Hypothesis>>),
+    Nothing,
+}
+
+impl Found {
+    fn or_else(self, search: impl FnOnce() -> Self) -> Self {
+        if matches!(self, Self::Nothing) { search() } else { self }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Group<'a> {
+    residuals: &'a Residuals<'a>,
+    steps: &'a [usize],
+    /// The mistakes that were found earlier.
+    known: &'a Candidates,
+    /// Whether the steps' error is known to be more than noise.
+    is_wrong: bool,
+    /// The same steps on ever more of their first rows, where a guess can be refuted cheaply.
+    shorter: &'a [Residuals<'a>],
+    tries_rare: bool,
+    /// Whether sets of mistakes and every value are left untried.
+    is_brief: bool,
+}
+
+impl<'a> Group<'a> {
+    pub fn new(residuals: &'a Residuals<'a>, steps: &'a [usize], known: &'a Candidates, is_wrong: bool) -> Self {
+        Self { residuals, steps, known, is_wrong, shorter: &[], tries_rare: false, is_brief: false }
+    }
+
+    /// For a step of a kind on which a whole search has failed. Only a faint mistake may show better here.
+    pub fn brief(self) -> Self {
+        let is_brief = self.residuals.replays.hypotheses(self.steps).len() > budget::FEW_HYPOTHESES;
+        Self { is_brief, ..self }
+    }
+}
+
+impl Group<'_> {
+    /// Tries one mistake, then sets of them, then every value, and last the hypotheses with many values.
+    pub fn search(&self) -> Found {
+        let backends = FirstRows::ladder(self.residuals, self.steps);
+        let shorter: Vec<Residuals> = backends.iter().map(FirstRows::residuals).collect();
+        let common = Group { shorter: &shorter, ..*self };
+        let found = common.then_with_rare(Group::climb);
+        if !self.is_wrong || self.is_brief {
+            return found;
+        }
+        found
+            .or_else(|| common.then_with_rare(Group::set))
+            .or_else(|| Group { tries_rare: true, ..common }.alone(true))
+            .or_else(|| self.fitted_by_backend().unwrap_or(Found::Nothing))
+    }
+
+    fn then_with_rare(&self, search: impl Fn(&Self) -> Found) -> Found {
+        match search(self) {
+            found if !self.is_wrong || self.fits_closely(&found) || !self.has_rare_hypotheses() => found,
+            _ => search(&Group { tries_rare: true, ..*self }),
+        }
+    }
+
+    /// With so many values, a hypothesis has no rivals and can mimic much. So it must fit closely.
+    fn fitted_by_backend(&self) -> Option<Found> {
+        let (replays, step) = (&self.residuals.replays, self.steps[0]);
+        let rows = self.residuals.residual(step, self.known, Noise::Own)?.wrong_rows();
+        if rows.is_empty() || replays.progress.must_stop() {
+            return None;
+        }
+        let fitted = |Scoped { hypothesis, layers }: Scoped| {
+            replays.progress.begin(self.stage(&format!("fitting {}", hypothesis.wording.id)), 1);
+            let known = replays.acting_in(step, self.known);
+            let fitted = replays.backend.fit_values(step, &known, &hypothesis.key, &rows)?;
+            let set = Candidates::of(&Candidate::new(fitted.into(), Setting::default(), layers));
+            self.is_proved(&set).then_some(Found::Proved(set)).filter(|found| self.fits_closely(found))
+        };
+        let all = self.hypotheses(Candidates::HEALTHY).into_iter();
+        all.filter(|scoped| matches!(scoped.hypothesis.parameter, Parameter::Fitted)).find_map(fitted)
+    }
+
+    /// A costly step is searched on ever more of its rows, until a mistake is found that holds on all of them.
+    fn climb(&self) -> Found {
+        for (rung, residuals) in self.shorter.iter().enumerate().filter(|_| self.is_wrong) {
+            let found = Group { residuals, shorter: &self.shorter[..=rung], ..*self }.only_mistake();
+            if let Some(proved) = found.and_then(|candidate| self.proved_again(candidate)) {
+                return Found::Proved(Candidates::of(&proved));
+            }
+        }
+        self.alone(false)
+    }
+
+    fn fits_closely(&self, found: &Found) -> bool {
+        matches!(found, Found::Proved(set) if self.energy(set) <= LEFT_BY_NO_LOOK_ALIKE * self.energy(Candidates::HEALTHY))
+    }
+
+    fn has_rare_hypotheses(&self) -> bool {
+        self.residuals.replays.hypotheses(self.steps).iter().any(|scoped| scoped.hypothesis.traits.is_rare)
+    }
+
+    /// The one mistake that is proved on these rows, at its roundest value.
+    fn only_mistake(&self) -> Option<Candidate> {
+        self.shows_error(self.known).then_some(())?;
+        let Found::Proved(Candidates(mut proved)) = self.alone(false) else {
+            return None;
+        };
+        let fitter = Fitter::new(self.residuals, self.steps, self.known);
+        Some(fitter.simplify(fitter.trial(proved.pop()?)))
+    }
+
+    /// Its rivals were beaten on fewer rows. Those that were the same mistake there must be so here too.
+    fn proved_again(&self, candidate: Candidate) -> Option<Candidate> {
+        let replayed = Replayed { residuals: self.residuals, steps: self.steps, base: self.known };
+        let stays_the_same = |synonym: &Candidate| replayed.matching(synonym, &candidate).is_some();
+        (self.is_proved(&Candidates::of(&candidate)) && candidate.synonyms.iter().all(stays_the_same))
+            .then_some(candidate)
+    }
+
+    /// One mistake that reproduces the steps.
+    pub fn alone(&self, is_thorough: bool) -> Found {
+        let ranked = self.rank(Candidates::HEALTHY, is_thorough);
+        match ranked.first().map(Candidates::of).filter(|best| self.is_proved(best)) {
+            Some(best) => match self.against_rivals(&best, 0, &ranked) {
+                Ok(plainest) => Found::Proved(Candidates::of(&plainest)),
+                Err(tied) => Found::Tied(tied),
+            },
+            None => Found::Nothing,
+        }
+    }
+
+    fn stage(&self, work: &str) -> String {
+        let step = self.residuals.step(self.steps[0]);
+        format!("{work} on {} rows of {}", step.context, step.to)
+    }
+
+    fn shows_error(&self, mistakes: &Candidates) -> bool {
+        let left = |&step: &usize| self.residuals.residual(step, mistakes, Noise::Own);
+        self.steps.iter().filter_map(left).any(|left| left.excess() > 1.0)
+    }
+
+    fn energy(&self, set: &Candidates) -> f64 {
+        self.residuals.energy(self.steps, &self.known.and(set))
+    }
+
+    fn claim<'c>(&'c self, set: &'c Candidates, member: usize) -> Claim<'c> {
+        Claim::new(self.residuals, self.steps, &set.0[member], self.known.and(&set.without(member)))
+    }
+
+    fn leaves_only_rounding(&self, set: &Candidates) -> bool {
+        Claim::leaves_only_rounding(self.residuals, self.steps, self.known, &self.known.and(set))
+    }
+
+    fn is_proved(&self, set: &Candidates) -> bool {
+        let each_is_there = (0..set.0.len()).all(|member| self.claim(set, member).signature_is_there());
+        !set.0.is_empty() && each_is_there && self.leaves_only_rounding(set)
+    }
+
+    /// One member of a set must beat each of its `rivals`, except those that are the same mistake in other words.
+    /// Gives the plainest words for it, or else the hypotheses that tie.
+    fn against_rivals(
+        &self,
+        set: &Candidates,
+        member: usize,
+        rivals: &[Candidate],
+    ) -> Result<Candidate, Vec<Rc<Hypothesis>>> {
+        let (best, claim) = (&set.0[member], self.claim(set, member));
+        let rivals = rivals.iter().filter(|rival| rival.key() != best.key()).take(self.finalists());
+        let mut tied = vec![best];
+        tied.extend(rivals.filter(|rival| !claim.beats(rival)));
+
+        // One without a value goes first, since the others' values can be set to match it and not the other way round.
+        let anchor = tied.iter().copied().find(|one| !one.has_value()).unwrap_or(best);
+        let replayed =
+            Replayed { residuals: self.residuals, steps: self.steps, base: &self.known.and(&set.without(member)) };
+        let mut wordings = vec![anchor.clone()];
+        for other in tied.iter().filter(|other| other.key() != anchor.key()) {
+            match replayed.matching(other, anchor) {
+                Some(same) => wordings.push(same),
+                None => return Err(tied.iter().map(|one| one.hypothesis.clone()).collect()),
+            }
+        }
+        wordings.sort_by_key(|same| (same.has_value(), same.hypothesis.traits.plainness));
+        let plainest = wordings.remove(0);
+        Ok(Candidate { synonyms: wordings, ..plainest })
+    }
+}
