@@ -31,7 +31,7 @@ libraries=$prefix/lib
 [ -e "$prefix/lib64/libllama.so" ] && libraries=$prefix/lib64
 program=${2:-$root/target/release/llama-capture}
 mkdir -p "$(dirname "$program")"
-# One translation unit, so that the standard headers are read once. Today's llama.cpp deprecates llama_decode, and build
+# One translation unit, so that the standard headers are read once. Newer llama.cpp deprecates llama_decode, and build
 # 9222 has nothing else.
 printf '#include "%s"\n' "$root"/capture/llama_cpp/*.cpp |
     ${CXX:-c++} -x c++ - -std=c++17 -O1 -Wall -Wextra -Wconversion -Wno-deprecated-declarations ${CXXFLAGS:-} \

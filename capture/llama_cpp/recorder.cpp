@@ -98,7 +98,8 @@ std::string Recorder::tap_of(const ggml_tensor *node) const {
     if (phase == Phase::Tower && pixels_of(node)) return "pixels";
     if (node->type != GGML_TYPE_F32 && node->type != GGML_TYPE_I32) return "";
     if (architecture.rfind("gemma", 0) == 0 && std::string(node->name) == "embd") return "";  // not scaled yet
-    if (std::string(node->name) == "h_pre_norm") return "layer." + std::to_string(layers - 1) + ".out";  // was l_out
+    // The graph renames the last layer's l_out.
+    if (std::string(node->name) == "h_pre_norm") return "layer." + std::to_string(layers - 1) + ".out";
     const std::string tap = look_up(phase == Phase::Tower ? TOWER_NODES : TEXT_NODES, node->name);
     if (tap.empty() && phase != Phase::Tower && taps_ == "all") return block_tap(node, architecture);
     // Image rows are fed as they are, so their `embed` is written from the input.

@@ -24,7 +24,7 @@ public:
     void open(const std::string &folder, const char *precision);
     void close();
 
-    // Both add `decode.` to the name in that phase.
+    // These add `decode.` to the name in that phase.
     void append(const std::string &tap, const float *values, size_t rows, size_t width);
     void append(const std::string &tap, const std::vector<int32_t> &ids);
     void append_positions(const int32_t *t, const int32_t *h, const int32_t *w, size_t rows);

@@ -1,4 +1,4 @@
-// The calls of libmtmd that differ between build 9222 and today's source. Overloads pick the one that the headers have.
+// The calls of libmtmd that differ between build 9222 and commit f5e6915c2. Overloads pick the one that the headers have.
 #pragma once
 
 #include <mtmd-helper.h>

@@ -14,7 +14,7 @@ from ._writer import Writer
 HEAD_TAPS = ("final_norm", "logits", "argmax")
 
 
-class Calls:
+class JoinedCalls:
     """Counts each tap's rows. Those past `prompt_rows` go to its `decode.` twin."""
 
     def __init__(self, dump: Writer, prompt_rows: int | None) -> None:
@@ -84,7 +84,7 @@ class Calls:
             self.prompt_rows = end
 
     def _is_last_row_only(self, tap: str, rows: int) -> bool:
-        """One row of the head, where the model was fed more since, or did the same before."""
+        """Whether a head tap's single row is the last of a longer call."""
         return tap in HEAD_TAPS and rows == 1 and (self._counts[tap] + 1 < self.fed or tap in self._last_rows)
 
     def _write_last_rows(self) -> None:

@@ -7,8 +7,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from ._arrays import is_mlx, type_name
-from ._calls import Calls, check_prompt_rows
-from ._hooks import Hooks
+from ._calls import JoinedCalls, check_prompt_rows
+from ._hooks import Watches
 from ._missing import warn_of
 from ._mlx import Node, quantised_precision
 from ._points import Points, find_points
@@ -59,12 +59,12 @@ def start(
     if only_rank is not None and not 0 <= only_rank < ranks:
         raise ValueError(f"rank is {only_rank}, but there are only {ranks} processes")
     check_prompt_rows(prompt_rows)
-    with Hooks() as hooks:
+    with Watches() as hooks:
         calls = None
         if only_rank in (None, rank):
             place = {"rank": rank, "ranks": ranks} if only_rank is None else {}
             writer = Writer(folder, precision=precision or _precision_of(model), **place)
-            calls = Calls(hooks.enter_context(writer), prompt_rows)
+            calls = JoinedCalls(hooks.enter_context(writer), prompt_rows)
         recorder = tap_model(model, points, selected, calls, hooks)
         return Capture(recorder, hooks.handed_over())
 
@@ -72,7 +72,7 @@ def start(
 class Capture:
     """What `capture` returns."""
 
-    def __init__(self, recorder: Recorder, hooks: Hooks) -> None:
+    def __init__(self, recorder: Recorder, hooks: Watches) -> None:
         #: After closing: each tap that was looked for in vain, with the likely reason.
         self.missing: dict[str, str] = {}
         self._recorder, self._hooks = recorder, hooks
@@ -93,11 +93,15 @@ class Capture:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if kind is None:
+        if error is None:
             self.close()
         else:
-            self._recorder.calls = None
-            self._hooks.__exit__(kind, error, trace)
+            self._abandon(error)
+
+    def _abandon(self, error: BaseException) -> None:
+        """Takes the hooks off, and leaves the dump marked as unfinished."""
+        self._recorder.calls = None
+        self._hooks.__exit__(type(error), error, error.__traceback__)
 
     def _finish(self) -> None:
         with self._hooks:

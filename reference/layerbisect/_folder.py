@@ -26,7 +26,7 @@ class DumpError(Exception):
 
 
 class Folder:
-    """Follows the same protocol as the Rust writer, so that either can replace the other's dump."""
+    """Marks and replaces a dump as the Rust writer does, so that either can replace the other's."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

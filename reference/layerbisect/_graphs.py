@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ._calls import HEAD_TAPS, Calls, check_prompt_rows
+from ._calls import HEAD_TAPS, JoinedCalls, check_prompt_rows
 from ._layers import NORM_NAMES, is_text_stack
 from ._missing import warn_of
 from ._names import resolve
@@ -16,7 +16,8 @@ from ._writer import Writer
 _LAYER = re.compile(r"(.+)\.([0-9]+)")
 # GenAI's builder fuses a layer's last add into the next norm. The final norm counts as one more layer.
 _FUSED_NORM = re.compile(r"(.+)\.([0-9]+)\.(input_layernorm|final_norm_layernorm)")
-_INPUTS = {"input_ids": "ids", "position_ids": "positions", "logits": "logits"}
+_INPUTS = {"input_ids": "ids", "position_ids": "positions"}
+_OUTPUTS = {"logits": "logits"}
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,12 @@ class Graph:
     """`operations` come in an order in which they can run."""
 
     def __init__(self, operations: list[Operation], inputs: list[str], outputs: list[str]) -> None:
-        self._operations, self._ports = operations, [*inputs, *outputs]
+        self._operations, self._ends = operations, [*inputs, *outputs]
         self._modules = _module_outputs(operations, outputs)
 
     def named(self, names: Mapping[str, str], what: str) -> dict[str, str]:
         """The value of each tap that `names` gives, by a value's name or a module's path."""
-        values = self._ports + [name for operation in self._operations for name in operation.outputs]
+        values = self._ends + [name for operation in self._operations for name in operation.outputs]
         available = self._modules | {name: name for name in values}
         return {tap: available[source] for tap, source in resolve(names, available, what).items()}
 
@@ -58,7 +59,7 @@ class Graph:
                 if match[3] == "final_norm_layernorm":
                     norm = value
                     layers.pop(int(match[2]))
-        found = {tap: name for name, tap in _INPUTS.items() if name in self._ports}
+        found = {tap: name for name, tap in (_INPUTS | _OUTPUTS).items() if name in self._ends}
         found |= {f"layer.{index}.out": layers[index] for index in sorted(layers) if index >= 0}
         others = {"embed": layers.get(-1) or self._first_input(f"{stack}.0"), "final_norm": norm}
         return found | {tap: value for tap, value in others.items() if value}
@@ -77,7 +78,7 @@ class GraphDump:
         self, dump: Writer, values: dict[str, str], taps: str, prompt_rows: int | None, config: Any = None
     ) -> None:
         check_prompt_rows(prompt_rows)
-        self.values, self.calls = values, Calls(dump, prompt_rows)
+        self.values, self.calls = values, JoinedCalls(dump, prompt_rows)
         self.recorder = Recorder(config, TapSet.parse(taps), self.calls, values.keys() - {"ids", "positions"})
         dump._before_closing.insert(0, lambda: warn_of(self.recorder.finish()))
 
@@ -87,10 +88,8 @@ class GraphDump:
 
     def add_run(self, read: Callable[[str], Any], arguments: Mapping[str, Any] | None = None) -> None:
         """`read` gives a value by its name. `arguments` has the inputs that the graph lacks, by transformers' names."""
-        given = {
-            name: read(self.values[tap]) for name, tap in _INPUTS.items() if tap in self.values.keys() - {"logits"}
-        }
-        if "embed" in self.values:  # which the inputs are noticed with
+        given = {name: read(self.values[tap]) for name, tap in _INPUTS.items() if tap in self.values}
+        if "embed" in self.values:  # the recorder takes the ids and positions when it gets `embed`
             self.recorder.inputs.notice_request({**(arguments or {}), **given})
             self.recorder.inputs.notice_decoder({**(arguments or {}), **given})
         taps = self.values.keys() - ({"ids", "positions"} if "embed" in self.values else set())

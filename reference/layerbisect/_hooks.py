@@ -11,7 +11,7 @@ from ._mlx import Node
 Arguments = dict[str, Any]  # by name, or by place where the signature has none
 
 
-class Hooks(ExitStack):
+class Watches(ExitStack):
     """Leaving it gives the modules back as they were."""
 
     def __init__(self) -> None:
@@ -19,13 +19,13 @@ class Hooks(ExitStack):
         self._watches: dict[tuple[int, str], _Watch] = {}
 
     def before(self, module: Any, take: Callable[[Arguments], None], method: str = "") -> None:
-        """`method` names another than the module's call."""
+        """`method` is watched in place of the module's call."""
         self._watch(module, method).before.append(take)
 
     def after(self, module: Any, take: Callable[[Arguments, Any], None], method: str = "") -> None:
         self._watch(module, method).after.append(take)
 
-    def handed_over(self) -> "Hooks":
+    def handed_over(self) -> "Watches":
         """The same hooks, which leaving this block no longer removes."""
         heir = self.pop_all()
         heir._watches = self._watches

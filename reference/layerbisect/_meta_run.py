@@ -16,7 +16,7 @@ from ._devices import DeviceError
 
 _COPIES = ("copy_", "_to_copy")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # these take their indices from the CPU too
-_OUR_FRAMES = (str(Path(torch.__file__).parent), __file__)
+_OUR_FRAMES = (f"{Path(torch.__file__).parent}/", __file__)
 
 
 def run_on_meta(module: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], move_buffers: bool) -> None:

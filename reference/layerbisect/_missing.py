@@ -5,8 +5,9 @@ import inspect
 import re
 import warnings
 from collections.abc import Mapping
-from itertools import groupby
 from pathlib import Path
+
+from ._words import ranges
 
 _NUMBER = re.compile(r"(?<=\.)[0-9]+")
 
@@ -24,7 +25,7 @@ def warn_of(missing: Mapping[str, str], rank: int | None = None) -> None:
 def users_frame() -> int:
     """The `stacklevel` at which a warning from the caller points at the user's own line."""
     files = (frame.filename for frame in inspect.stack(0)[1:])
-    ours = (str(Path(__file__).parent), contextlib.__file__)
+    ours = (f"{Path(__file__).parent}/", contextlib.__file__)
     return next((level for level, file in enumerate(files, 1) if not file.startswith(ours)), 1)
 
 
@@ -33,9 +34,4 @@ def _listed(taps: list[str]) -> str:
     numbers: dict[str, list[int]] = {}
     for tap in taps:
         numbers.setdefault(_NUMBER.sub("#", tap), []).extend(map(int, _NUMBER.findall(tap)))
-    return ", ".join(form.replace("#", _ranges(found)) for form, found in numbers.items())
-
-
-def _ranges(numbers: list[int]) -> str:
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return ", ".join(form.replace("#", ranges(found)) for form, found in numbers.items())

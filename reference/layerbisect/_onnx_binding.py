@@ -20,6 +20,14 @@ class Binding:
         self._binding.bind_ortvalue_input(name, value)
         self._inputs[name] = value
 
+    def bind_input(self, name: str, *arguments: Any, **named: Any) -> None:
+        self._binding.bind_input(name, *arguments, **named)
+        self._inputs.pop(name, None)
+
+    def clear_binding_inputs(self) -> None:
+        self._binding.clear_binding_inputs()
+        self._inputs = {}
+
     def bind_output(self, name: str, *arguments: Any, **named: Any) -> None:
         self._binding.bind_output(name, *arguments, **named)
         self._note(name, is_own=True)
@@ -55,8 +63,10 @@ class Binding:
         return getattr(self._binding, name)
 
     def _note(self, name: str, is_own: bool) -> None:
-        self._outputs += [name] * (name not in self._outputs)
-        self._own |= {name} if is_own else set()
+        if name not in self._outputs:
+            self._outputs.append(name)
+        if is_own:
+            self._own.add(name)
 
     def _own_of(self, values: list[Any]) -> list[Any]:
         return [value for name, value in zip(self._outputs, values, strict=True) if name in self._own]

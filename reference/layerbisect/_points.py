@@ -19,7 +19,7 @@ _LOGITS_FIELDS = ("logits", "next_token_logits")
 
 
 @dataclass(frozen=True)
-class Point:
+class TapPoint:
     module: Any
     is_input: bool = False
     method: str = ""  # whose input it is, if not that of the module's call
@@ -52,7 +52,7 @@ class Point:
 
 @dataclass
 class Points:
-    taps: dict[str, Point]
+    taps: dict[str, TapPoint]
     layers: dict[int, Any]  # the text layers that this process holds
     is_distributed: bool
     is_mlx: bool
@@ -72,7 +72,9 @@ class Points:
 def find_points(model: Any, names: Mapping[str, str], is_distributed: bool) -> Points:
     modules = dict(model.named_modules(remove_duplicate=False))
     sources = resolve(names, [path + end for path in modules for end in ("", ":input")], "module")
-    named = {tap: Point(modules[path.removesuffix(":input")], path.endswith(":input")) for tap, path in sources.items()}
+    named = {
+        tap: TapPoint(modules[path.removesuffix(":input")], path.endswith(":input")) for tap, path in sources.items()
+    }
     outputs = {tap: point.module for tap, point in named.items() if not point.is_input}
     found = own_text_layers(model) if is_distributed else dict(enumerate(text_layers(model)))
     layers = numbered(outputs, "layer.{N}.out") or found
@@ -82,10 +84,10 @@ def find_points(model: Any, names: Mapping[str, str], is_distributed: bool) -> P
 
     points = Points(_tower_points(model, tower), layers, is_distributed, isinstance(model, Node))
     if 0 in layers:
-        points.taps["embed"] = Point(layers[0], is_input=True)
+        points.taps["embed"] = TapPoint(layers[0], is_input=True)
     for index, layer in layers.items():
         parts = blocks(layer) | {"out": layer}
-        points.taps |= {f"layer.{index}.{part}": Point(block) for part, block in parts.items()}
+        points.taps |= {f"layer.{index}.{part}": TapPoint(block) for part, block in parts.items()}
         points.not_found += [f"layer.{index}.{part}" for part in ("attn", "mlp") if part not in parts]
     if layers and (_is_last_stage(model, layers) if is_distributed else 0 in layers):
         _add_ending(points, model, holder_of(model, layers[min(layers)]))
@@ -108,17 +110,17 @@ def token_embedding(model: Any) -> Any:
     return next((module for path, module in model.named_modules() if path.rpartition(".")[2] in _TABLE_NAMES), None)
 
 
-def _tower_points(model: Any, tower: dict[int, Any]) -> dict[str, Point]:
-    points = {f"vision.layer.{index}.out": Point(layer) for index, layer in tower.items()}
+def _tower_points(model: Any, tower: dict[int, Any]) -> dict[str, TapPoint]:
+    points = {f"vision.layer.{index}.out": TapPoint(layer) for index, layer in tower.items()}
     if 0 not in tower:
         return points
-    points["vision.embed"] = Point(tower[0], is_input=True)
+    points["vision.embed"] = TapPoint(tower[0], is_input=True)
     if isinstance(model, Node):  # MLX's towers are given the pixels with their channels last
         if hasattr(model, "get_input_embeddings"):
-            points["pixels"] = Point(model, is_input=True, method="get_input_embeddings")
+            points["pixels"] = TapPoint(model, is_input=True, method="get_input_embeddings")
     elif (whole := tower_of(model, tower[0])) is not None:
         normaliser = first_child(whole, ("input_norm",))  # vLLM's may be given bytes
-        points["pixels"] = Point(whole, is_input=True) if normaliser is None else Point(normaliser)
+        points["pixels"] = TapPoint(whole, is_input=True) if normaliser is None else TapPoint(normaliser)
     return points
 
 
@@ -140,7 +142,7 @@ def _add_ending(points: Points, model: Any, decoder: Any) -> None:
         if module is None:
             points.not_found.append(tap)
         else:
-            points.taps[tap] = Point(module)
+            points.taps[tap] = TapPoint(module)
 
 
 def _around(model: Any, inner: Any) -> list[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ._arrays import copied, is_float
-from ._calls import Calls
+from ._calls import JoinedCalls
 from ._inputs import Inputs
 from ._taps import TapSet
 
@@ -25,7 +25,7 @@ _REASONS = {
 class Recorder:
     """`offered` are the taps that the engine has a tensor for. `calls` is None on a rank that writes nothing."""
 
-    def __init__(self, config: Any, taps: TapSet, calls: Calls | None, offered: Collection[str]) -> None:
+    def __init__(self, config: Any, taps: TapSet, calls: JoinedCalls | None, offered: Collection[str]) -> None:
         self.inputs, self.calls, self.taps = Inputs(config), calls, taps
         self.width: int | None = None  # of the first residual stream
         self.head_width = 0.0  # logits that are narrower are one rank's share
@@ -98,7 +98,7 @@ class Recorder:
     def has_seen_nothing(self) -> bool:
         return self.calls is not None and not (self.calls.taps or self._call_sizes or self._pixels)
 
-    def _reasons(self, calls: Calls) -> dict[str, str]:
+    def _reasons(self, calls: JoinedCalls) -> dict[str, str]:
         """Why each tap that was looked for would be missing."""
         tower = [tap for tap in self._offered if tap.startswith(("vision.", "pixels"))]
         reasons = {tap: _NOT_RUN for tap in self._offered if tap not in tower}

@@ -1,18 +1,18 @@
-"""Hooks a module tree at its points, and hands the tensors to a recorder."""
+"""Watches a module tree at its points, and hands the tensors to a recorder."""
 
 import math
 from typing import Any
 
-from ._calls import Calls
-from ._hooks import Arguments, Hooks
+from ._calls import JoinedCalls
+from ._hooks import Arguments, Watches
 from ._layers import first_child
-from ._points import Point, Points, holder_of, text_config, token_embedding
+from ._points import Points, TapPoint, holder_of, text_config, token_embedding
 from ._recorder import Recorder
 from ._routers import Router, ids_in, logits_in
 from ._taps import TapSet
 
 
-def tap_model(model: Any, points: Points, taps: TapSet, calls: Calls | None, hooks: Hooks) -> Recorder:
+def tap_model(model: Any, points: Points, taps: TapSet, calls: JoinedCalls | None, hooks: Watches) -> Recorder:
     """A rank without `calls` is hooked too, since gathering a sharded tensor takes every rank."""
     recorder = Recorder(getattr(model, "config", None), taps, calls, points.taps)
     recorder.not_found = points.not_found
@@ -29,9 +29,9 @@ def tap_model(model: Any, points: Points, taps: TapSet, calls: Calls | None, hoo
     return recorder
 
 
-def _tap_inputs(model: Any, points: Points, recorder: Recorder, hooks: Hooks) -> None:
+def _tap_inputs(model: Any, points: Points, recorder: Recorder, hooks: Watches) -> None:
     def begin_stage(arguments: Arguments) -> None:
-        if (rows := Point(entry, is_input=True).take("embed", arguments, None)[0]) is not None:
+        if (rows := TapPoint(entry, is_input=True).take("embed", arguments, None)[0]) is not None:
             recorder.begin_call(rows)
 
     hooks.before(model, recorder.inputs.notice_request)
@@ -49,7 +49,7 @@ def _tap_inputs(model: Any, points: Points, recorder: Recorder, hooks: Hooks) ->
         recorder.sought += ["ids", "positions"]
 
 
-def _tap_point(tap: str, point: Point, recorder: Recorder, hooks: Hooks) -> None:
+def _tap_point(tap: str, point: TapPoint, recorder: Recorder, hooks: Watches) -> None:
     def take(arguments: Arguments, output: Any = None) -> None:
         rows, residual = point.take(tap, arguments, output)
         if rows is not None:
@@ -64,7 +64,7 @@ def _tap_point(tap: str, point: Point, recorder: Recorder, hooks: Hooks) -> None
         hooks.after(point.module, take)
 
 
-def _tap_router(taps: dict[str, str], router: Router, recorder: Recorder, hooks: Hooks) -> None:
+def _tap_router(taps: dict[str, str], router: Router, recorder: Recorder, hooks: Watches) -> None:
     """The chosen experts are in the router's output, or else among the arguments of the experts."""
     call: dict[str, Any] = {}
 

@@ -12,7 +12,7 @@ import numpy as np
 from ._arrays import is_array, to_numpy, type_name
 from ._folder import FORMAT, FORMAT_VERSION, MANIFEST, TYPES, DumpError, Folder
 from ._positions import PLANE_COUNTS, three_planes
-from ._precisions import PRECISIONS, precision_of
+from ._precisions import ADVICE, precision_of
 from ._taps import has_one_value_a_row, is_side_file, is_tap, site
 from ._version import __version__
 
@@ -37,7 +37,7 @@ class Writer:
         if not 0 <= rank < ranks:
             raise ValueError(f"rank is {rank} and ranks is {ranks}; ranks count from 0")
         if precision is not None and precision_of(str(precision)) is None:
-            raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(PRECISIONS)}")
+            raise ValueError(f"precision is {precision!r}; {ADVICE}")
         precision = precision and precision_of(str(precision))
         #: Further keys for manifest.json, which is written on closing.
         self.manifest: dict[str, Any] = {"versions": {"layerbisect": __version__}, "precision": precision}
@@ -47,7 +47,7 @@ class Writer:
         self._before_closing: list[Callable[[], None]] = []  # for those who hold rows back
         self._closed = False
         self._rank, self._ranks = rank, ranks
-        self._calls: dict[str, list[int]] = {}  # the rows of each `append`, by which the ranks' rows are joined
+        self._rows_by_call: dict[str, list[int]] = {}  # the rows of each `append`, by which the ranks' rows are joined
         self._folder = Folder.of_rank(Path(folder), rank)
 
     def append(self, tap: str, rows: Any) -> None:
@@ -80,9 +80,9 @@ class Writer:
                 flush()
             for tap, parts in self._planes.items():
                 self._write(tap, np.concatenate(parts, axis=1), "i32")
-                self._calls[tap] = [part.shape[1] for part in parts]
+                self._rows_by_call[tap] = [part.shape[1] for part in parts]
             if self._ranks > 1:
-                self.manifest["rank"] = {"index": self._rank, "count": self._ranks, "calls": self._calls}
+                self.manifest["rank"] = {"index": self._rank, "count": self._ranks, "calls": self._rows_by_call}
             manifest = {"format": FORMAT, "version": FORMAT_VERSION} | self.manifest | {"shapes": self._shapes}
             lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in manifest.items())
             self._folder.write(MANIFEST, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
@@ -110,7 +110,7 @@ class Writer:
         self._folder.write(f"{tap}.{suffix}", np.ascontiguousarray(values, TYPES[suffix]), append=known)
         self._suffixes[tap] = suffix
         self._shapes.setdefault(tap, [0, *row_shape])[0] += rows
-        self._calls.setdefault(tap, []).append(rows)
+        self._rows_by_call.setdefault(tap, []).append(rows)
 
 
 def _to_array(values: Any) -> tuple[np.ndarray, str]:

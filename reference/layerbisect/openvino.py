@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ._graphs import Graph, GraphDump, Operation, enclosing
-from ._hooks import Arguments, Hooks
+from ._hooks import Arguments, Watches
 from ._taps import TapSet
 from ._writer import Writer
 
@@ -43,7 +43,7 @@ def capture(
         text_model.compile()
         request = text_model.request
         given: Arguments = {}
-        with Writer(folder, precision=precision or _precision_of(graph, request)) as writer, Hooks() as hooks:
+        with Writer(folder, precision=precision or _precision_of(graph, request)) as writer, Watches() as hooks:
             dump = GraphDump(writer, values, taps, prompt_rows, model.config)
             if not names:
                 dump.expect_a_whole_model()
@@ -109,7 +109,7 @@ def _exposed(model: Any, names: Mapping[str, str] | None) -> tuple[Any, dict[str
     def name_of(output: Any) -> str:
         """Few values have a name of their own, so they go by their node's."""
         node, index = output.get_node(), output.get_index()
-        return str(own.get(node.get_name()) or node.get_friendly_name() + f":{index}" * (index > 0))
+        return str(own.get(node.get_name()) or node.get_friendly_name() + (f":{index}" if index else ""))
 
     own |= {port.get_node().input_value(0).get_node().get_name(): port.any_name for port in model.outputs}
     ports = {name_of(output): output for node in nodes for output in node.outputs()}
@@ -134,7 +134,8 @@ def _leading_to_outputs(model: Any) -> list[Any]:
     for node in reversed(model.get_ordered_ops()):
         if node.get_name() in needed:
             needed.update(value.get_node().get_name() for value in node.input_values())
-            nodes += [node] * (node.get_type_name() not in ("Constant", "Result"))
+            if node.get_type_name() not in ("Constant", "Result"):
+                nodes.append(node)
     return nodes[::-1]
 
 
@@ -148,6 +149,6 @@ def _precision_of(model: Any, request: Any) -> str | None:
         return "int8"
     device = request.get_compiled_model()
     arithmetic, cache = (device.get_property(key) for key in ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"))
-    return (
-        "q8" if cache.bitwidth == 8 else "f16" if arithmetic.bitwidth > cache.bitwidth else arithmetic.get_type_name()
-    )
+    if cache.bitwidth in (4, 8):
+        return f"q{cache.bitwidth}"
+    return str((cache if 0 < cache.bitwidth < arithmetic.bitwidth else arithmetic).get_type_name())

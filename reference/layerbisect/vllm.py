@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ._arrays import is_array, type_name
+from ._arrays import is_array
 from ._capture import place_in_group, start
 from ._folder import DumpError
 from ._hooks import Arguments
@@ -80,7 +80,7 @@ class Extension:
     def layerbisect_start(self: Any, **settings: Any) -> dict[str, Any]:
         try:
             self._layerbisect_request = _Request(self, **settings)
-        except (DumpError, ValueError) as error:
+        except Exception as error:
             return {"error": str(error)}
         return {}
 
@@ -88,7 +88,7 @@ class Extension:
         request, self._layerbisect_request = self._layerbisect_request, None
         try:
             return request.stop(is_whole) if request else {}
-        except (DumpError, RuntimeError) as error:
+        except Exception as error:
             return {"error": str(error)}
 
 
@@ -100,7 +100,7 @@ class _Request:
         points = find_points(model, names, is_distributed=place_in_group()[1] > 1)
         # vLLM runs the head on the last row only, so we run it on all of them.
         has_head = "logits" not in names.values() and points.taps.pop("logits", None) is not None
-        precision = precision or (None if config.quantization else type_name(config))
+        precision = precision or (None if config.quantization else str(config.dtype))
         self._capture = start(model, points, folder, taps, None, precision)
         self._recorder, self._problem, self._requests = self._capture._recorder, "", 0
         self._capture._hooks.before(worker.model_runner, self._notice_schedule, "execute_model")
@@ -112,7 +112,7 @@ class _Request:
         if is_whole and not self._problem:
             self._capture._finish()
             return {"taps": sorted(calls.taps if calls else []), "missing": self._capture.missing}
-        self._capture.__exit__(DumpError, DumpError(), None)
+        self._capture._abandon(DumpError(self._problem))
         return {"error": self._problem} if is_whole else {}
 
     def _notice_schedule(self, arguments: Arguments) -> None:

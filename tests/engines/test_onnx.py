@@ -73,6 +73,18 @@ def test_bound_inputs_and_outputs_and_weights_behind_a_symlink(exported, tmp_pat
     assert compare(exported / "ref", tmp_path / "ours", "--json").json["verdict"] == "match"
 
 
+def test_an_input_that_is_bound_by_its_address_does_not_pass_for_the_one_before(exported, tmp_path):
+    ids = Dump(exported / "ref")["ids"].astype(np.int64)[None]
+    others = ids[:, ::-1].copy()
+    with pytest.warns(UserWarning), Writer(tmp_path, precision="f32") as dump:
+        session = OnnxSession(exported / "model.onnx", dump)
+        binding = session.io_binding()
+        binding.bind_cpu_input("input_ids", ids)
+        binding.bind_input("input_ids", "cpu", 0, np.int64, others.shape, others.ctypes.data)
+        session.run_with_iobinding(binding)
+    assert "layer.0.out" in Dump(tmp_path).taps and "ids" not in Dump(tmp_path).taps
+
+
 class Small(nn.Module):
     def __init__(self):
         super().__init__()

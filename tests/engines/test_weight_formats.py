@@ -85,6 +85,15 @@ def test_mxfp4_experts(tmp_path):
     assert_runs_as(tmp_path, model, folder, values)
 
 
+def test_a_shift_that_an_mlx_model_may_expect_is_noted(tmp_path):
+    stored = {name: mx.array(tensor.numpy()) for name, tensor in tensors_of(LLAMA).items()}
+    stored["model.norm.weight"] += 1
+    folder = save(tmp_path / "mlx", {})
+    mx.save_safetensors(str(folder / "model.safetensors"), stored, metadata={"format": "mlx"})
+    _, note = run(tmp_path, LLAMA, folder)
+    assert note.startswith("stored shifted by 1") and note.endswith(": model.norm.weight")
+
+
 def test_mlx_stacks_the_experts_under_names_of_its_own(tmp_path):
     model = shrink(Architecture("mixtral"), tmp_path / "model")
     tensors, values = tensors_of(model), {}

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..._words import some
 from .. import template
 from ..checkpoint import Checkpoint
 from ..errors import InputError, blame, notice
@@ -116,11 +117,11 @@ class Family:
             name, found, wanted = first
             raise InputError(f"{folder}: {name} has shape {list(found)}, but the config wants {list(wanted)}")
         if missing:
-            raise InputError(f"{folder}: lacks {_some(missing)}")
+            raise InputError(f"{folder}: lacks {some(sorted(missing))}")
         if unused and self.known:
-            raise InputError(f"{folder}: nothing in the model that its config describes reads {_some(unused)}")
+            raise InputError(f"{folder}: nothing in the model that its config describes reads {some(sorted(unused))}")
         if unused:
-            notice(f"the model does not read {_some(unused)}")
+            notice(f"the model does not read {some(sorted(unused))}")
 
     def language_model(self, model: Any) -> Any:
         """The module that takes ids and a cache, and gives logits."""
@@ -138,8 +139,3 @@ def accepted(function: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Those of `arguments` that `function` names in its signature."""
     parameters = inspect.signature(function).parameters
     return {name: value for name, value in arguments.items() if name in parameters}
-
-
-def _some(names: Set[str]) -> str:
-    first, rest = sorted(names)[:4], len(names) - 4
-    return ", ".join(first) + (f" and {rest} more tensors" if rest > 0 else "")

@@ -25,7 +25,7 @@ def adopt_weights(model: Model, paths: list[Path]) -> Findings:
         raise InputError("--weights can't be used while part of the model is offloaded; try --device cpu")
     files = open_files(paths)
     placement, rescaling = Placement(files, model.family.text_config), Rescaling(model)
-    tied = _untie_head(model)
+    tied_table = _untie_head(model)
     slots, findings = _slots(model), Findings()
     found: dict[Slot, Entry] = {}
 
@@ -48,21 +48,21 @@ def adopt_weights(model: Model, paths: list[Path]) -> Findings:
                 adopt(slot, outcome)
             bar.update(len(outcomes))
         head = next(slot for slot in slots if slot.weight is model.head.weight)
-        table = next((slot for slot in slots if slot.weight is tied), None)
+        table = next((slot for slot in slots if slot.weight is tied_table), None)
         if table and not (head in found and table in found):  # the engine has tied them too
             spare, used = (table, head) if head in found else (head, table)
             _retie(model, spare.weight, used.weight)
             slots.remove(spare)
         elif head not in found:
             # Without a head, llama.cpp uses the embedding table, which is right if the checkpoint's two are equal.
-            tables = (entry for entry in found.values() if entry.name == "token_embd.weight")
-            for outcome in filter(lambda each: not each.problem, [placement.checked(head, each) for each in tables]):
+            entry = next((entry for entry in found.values() if entry.name == "token_embd.weight"), None)
+            if entry and not (outcome := placement.checked(head, entry)).problem:
                 adopt(head, outcome)
     if not findings.adopted:
         raise InputError(f"{paths[0]}: holds none of the weights of {model.family.checkpoint.name}")
 
     sides = {slot.is_text for slot in found}
-    if sides == {True}:  # a tower in a file of its own is rarely quantised, and would drown what the text model shows
+    if all(sides):  # The files hold only the text model. A separate tower is rarely quantised, so no floor does that.
         model.engines |= dict.fromkeys(model.quantisable().keys() - model.text_weights(), Kernel(None))
     absent = [slot for slot in slots if slot not in found and isinstance(slot.weight, nn.Parameter)]
     findings.lacking += [slot.name for slot in absent if slot.is_text in sides]

@@ -28,7 +28,8 @@ class Target:
         kind = kind or _apparent_type(found)
         self.kind, largest = kind.name, self.rows.abs().max().float()
         # A norm's weight may have been rounded with 1 added.
-        least = (kind.relative or 0) * ("norm" in slot.name and slot.axis is None) + 1e-6
+        is_norm = "norm" in slot.name and slot.axis is None
+        least = 1e-6 + (kind.relative if is_norm and kind.relative else 0)
         parts = [_allowed(rows.float(), kind, largest) + least for rows in self.rows.split(_ROWS_AT_ONCE)]
         self.allowed = torch.cat(parts)
         self.total = _rms(self.allowed)
@@ -88,7 +89,8 @@ def check(entry: Entry, slot: Slot, changes: list[Change], head_size: int | None
             problem = _TRANSPOSED if is_turned else problem
             # Quantised kernels want a row for each output, whichever way the checkpoint has it.
             is_meant = not entry.is_layout_known or (problem == _TRANSPOSED and slot.axis == -2 and entry.is_quantised)
-            return Outcome(entry, values.contiguous(), None if is_meant else problem)
+            is_rearranged = not entry.is_layout_known and problem not in (None, _TRANSPOSED)
+            return Outcome(entry, values.contiguous(), None if is_meant else problem, is_rearranged=is_rearranged)
     values = _undone(stored, changes).contiguous()
     return Outcome(
         entry, values, _TRANSPOSED if is_turned and entry.is_layout_known else target.describe(values), False
@@ -131,7 +133,7 @@ def _apparent_type(values: Tensor) -> Type:
     if values.ndim > 1 and values.shape[-1] >= 32:
         levels = (values[..., :32].sort().values.diff() != 0).sum(-1).max() + 1
         bits = min(bits, max(2, math.ceil(math.log2(levels))))
-    return Type(f"{bits}-bit rounding", bits=bits)
+    return Type.of_bits(bits)
 
 
 def _axes(shape: Sequence[int]) -> list[int]:

@@ -18,6 +18,10 @@ class Type:
     block: int | None = None  # how many values share a scale: None for a row, 0 for the whole tensor
     is_calibrated: bool = False  # GPTQ and its like give up closeness of the weights for closeness of the outputs
 
+    @classmethod
+    def of_bits(cls, bits: int, block: int | None = None, is_calibrated: bool = False) -> "Type":
+        return cls(f"{bits}-bit rounding", bits=bits, block=block, is_calibrated=is_calibrated)
+
 
 # Any of the wider types may have passed through f16.
 FLOATS = {name: Type(name, 2**-11) for name in ("F64", "F32", "F16")} | {"BF16": Type("BF16", 2**-8)}
@@ -77,3 +81,4 @@ class Outcome:
     problem: str | None = None
     fits: bool = True  # whether the values are the checkpoint's, within what their type explains
     lacks_rows: bool = False  # whether some of them are the checkpoint's own, such as those of some experts
+    is_rearranged: bool = False  # whether they fit only in another layout, in a format whose layouts we don't know

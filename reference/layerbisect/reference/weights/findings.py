@@ -2,10 +2,10 @@
 
 import sys
 from collections import defaultdict
-from itertools import groupby
 
 from torch import Tensor
 
+from ..._words import ranges, some
 from ..errors import notice, write
 from .entry import Outcome
 from .names import without_layer
@@ -21,6 +21,7 @@ class Findings:
         self.adopted: set[Tensor] = set()  # the weights that have the engine's values
         self.lacking: list[str] = []
         self.unused: list[str] = []
+        self._rearranged: list[str] = []
         self.rescaled_layers = 0
 
     def add(self, outcome: Outcome) -> None:
@@ -33,6 +34,8 @@ class Findings:
             self.lacking.append(f"part of {outcome.entry.name}")
         else:
             self._sound += 1
+            if outcome.is_rearranged:
+                self._rearranged.append(outcome.entry.name)
 
     def warnings(self) -> list[str]:
         """What is wrong in the files. One absent tensor is a mistake, and several are a part of the model."""
@@ -48,8 +51,12 @@ class Findings:
         if self.rescaled_layers:
             line += f"; in {self.rescaled_layers} of the layers they have scales that cancel, as after AWQ"
         if len(self.lacking) > 1:
-            line += f"; the files lack {_some(self.lacking)}, for which {_REPLACED}"
-        return [line, f"neither checked nor used: {_some(sorted(self.unused))}"] if self.unused else [line]
+            line += f"; the files lack {some(self.lacking)}, for which {_REPLACED}"
+        lists = {
+            "stored shifted by 1 or interleaved, which the engine must expect": self._rearranged,
+            "neither checked nor used": self.unused,
+        }
+        return [line, *(f"{label}: {some(sorted(names))}" for label, names in lists.items() if names)]
 
     def report(self) -> None:
         for line in self.warnings():
@@ -58,13 +65,7 @@ class Findings:
             notice(f"--weights: {line}")
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _name(pattern: str, layers: list[int | None]) -> str:
     """Such as blk.3.attn_q.weight, or blk.{0-2,5}.attn_q.weight."""
-    numbers = sorted(layer for layer in layers if layer is not None)
-    runs = [[layer for _, layer in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])]
-    ranges = ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-    return pattern.replace("{N}", ranges if len(numbers) == 1 else f"{{{ranges}}}")
+    numbers = [layer for layer in layers if layer is not None]
+    return pattern.replace("{N}", ranges(numbers) if len(numbers) == 1 else f"{{{ranges(numbers)}}}")

@@ -27,7 +27,9 @@ class Rescaling:
 
     def mend(self, outcomes: dict[Slot, Outcome]) -> None:
         """Accepts the tensors that don't fit, in each text layer that computes the same with them."""
-        for layer in self._model.layers if not all(outcome.fits for outcome in outcomes.values()) else []:
+        if all(outcome.fits for outcome in outcomes.values()):
+            return
+        for layer in self._model.layers:
             names = {weight: name for name, weight in layer.named_parameters()}
             own = {slot: outcome for slot, outcome in outcomes.items() if slot.weight in names}
             misfits = [slot for slot, outcome in own.items() if not outcome.fits]

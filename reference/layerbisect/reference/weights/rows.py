@@ -16,7 +16,7 @@ from .entry import Entry, Slot
 _COLUMNS = 128  # of a row, which are compared
 # The cosine of a row with its original. It is about 0.9 at 2 bits, and 0 +- 0.09 for an unrelated row.
 _ALIKE = 0.75
-_GAP = 8  # unlike rows in a row end a run
+_GAP = 8  # a run ends after this many consecutive rows that don't match
 _PROBES = (4, 256)  # how many rows are looked up at once, at least and at most
 
 

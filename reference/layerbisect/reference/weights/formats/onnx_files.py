@@ -127,4 +127,4 @@ class _Graph:
 
 
 def _type(bits: int, block: int) -> Type:
-    return Type(f"{bits}-bit rounding", bits=bits, block=block, is_calibrated=True)
+    return Type.of_bits(bits, block, is_calibrated=True)

@@ -34,7 +34,7 @@ def gptq_or_awq(shards: Shards, settings: dict[str, Any]) -> Iterator[Entry]:
         block = settings["group_size"] if settings.get("group_size", 0) > 0 else inputs
         block = block if -(-inputs // block) == groups else inputs // groups  # a layer may have settings of its own
         read = partial(_gptq, has_low_zeros=_has_low_zeros(settings)) if is_gptq else _awq
-        kind = Type(f"{bits}-bit rounding", bits=bits, block=block, is_calibrated=True)
+        kind = Type.of_bits(bits, block, is_calibrated=True)
         values = partial(read, shards, parts, (inputs, outputs), bits, block)
         yield shards.entry(f"{stem}.weight", parts, (outputs, inputs), kind, values)
 
@@ -112,7 +112,7 @@ def _type(weights: Any) -> Type:
     if weights.type == "float" and weights.num_bits == 8:
         return FP8["F8_E4M3"]
     block = weights.group_size if "group" in weights.strategy else None if weights.strategy == "channel" else 0
-    return Type(f"{weights.num_bits}-bit rounding", bits=weights.num_bits, block=block, is_calibrated=True)
+    return Type.of_bits(weights.num_bits, block, is_calibrated=True)
 
 
 def _inputs(shards: Shards, stem: str, rounding: Any) -> Grid | None:
