@@ -46,6 +46,15 @@ def test_two_bugs_are_both_named_and_a_value_is_fitted(tiny, tmp_path):
     assert "`residual_multiplier`" in causes[0]["what"]
 
 
+def test_a_bug_in_a_layers_inputs_is_named_from_the_taps_of_its_blocks(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+    rope = model.model.rotary_emb
+    rope.forward = lambda rows, position_ids, right=rope.forward: right(rows, position_ids % 24)
+    [cause] = subject.explain(subject.dump(model, tmp_path, taps="all"))["causes"]
+    assert (cause["id"], cause["value"], cause["taps"][0]) == ("positions-wrapped", 24, "layer.0.attn")
+
+
 def test_a_bug_in_decode_steps_alone_is_named(tiny, tmp_path):
     subject = tiny("mistral")
     model = subject.load()
@@ -135,6 +144,9 @@ def test_lost_text_is_quoted(tiny, tmp_path):
         ("module-scaled:mlp=much", "wants a number"),
         ("module-scaled:mlp=1", "changes nothing"),
         ("config-value:no_such_key=2", "no such key"),
+        ("rope-frequencies:layer=1,0.5", "one for each pair of channels"),
+        ("norm-moved:input_layernorm+post_attention_layernorm:mlp", "as many modules"),
+        ("other-input:self_attn:mlp=output", "must run before"),
         ("user:guess.py", "--fault can't run"),
     ],
 )

@@ -12,10 +12,12 @@ from layerbisect.reference.session import Session
 from torch import nn
 
 from bench.bugs.patcher import Patcher
+from bench.bugs.registry import all_bugs
 from bench.bugs.reported.common import wrap_attention_kernel
 from bench.bugs.subjects import Subject
 
 CHUNK = 24
+REPORTED = {bug.name: bug.patch for bug in all_bugs()}
 
 
 class Edited:
@@ -116,6 +118,16 @@ def mlp_beside_the_attention(port):
         port.wrap(layer.post_attention_layernorm, lambda right, _: right(inputs.pop()))
 
 
+def norms_on_the_sums(port):
+    def as_in_bert(right, rows, **others):
+        layer = right.__self__
+        rows = layer.input_layernorm(rows + layer.self_attn(rows, **others)[0])
+        return layer.post_attention_layernorm(rows + layer.mlp(rows))
+
+    for layer in port.layers:
+        port.wrap(layer, as_in_bert)
+
+
 def rope_in_bf16(port):
     def rounded(right, rows, position_ids):
         angles = (position_ids[..., None].bfloat16() * right.__self__.inv_freq.bfloat16()).float().tile(2)
@@ -202,6 +214,10 @@ def positions_stored_by_token(port):
         ("qwen3", second_stage_loads_the_first, "layer-misloaded", None),
         ("qwen3", activation_of_the_product, "regrouped", None),
         ("qwen3", mlp_beside_the_attention, "other-input", None),
+        ("qwen3", REPORTED["rope-counts-heads"], "rope-along-heads", None),
+        ("qwen3", norms_on_the_sums, "norm-on-sum", None),
+        ("olmo3", REPORTED["output-norms-on-inputs"], "norm-first", None),
+        ("gemma2", REPORTED["output-norms-skipped"], "module-skipped", None),
         ("qwen3", rope_in_bf16, "rope-rounded", None),
         ("gpt_oss", sines_without_the_factor, "skip-operation:/", None),
         ("gpt_oss", softmax_before_the_choice, "routing-from-logits", None),

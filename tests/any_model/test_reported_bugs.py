@@ -67,6 +67,20 @@ def test_an_edit_reproduces_the_bug_of_its_kind(model, patch, kind, tmp_path):
     assert [cause["id"] for cause in result.answer.causes] == [kind] and result.is_named()
 
 
+def test_frequencies_that_follow_no_formula_are_fitted(tmp_path):
+    wanted = []
+
+    def scattered(port):
+        table = port.decoder.rotary_emb.inv_freq
+        port.edit(table, lambda own: own * torch.tensor([port.draw.uniform(0.3, 1.5) for _ in own]))
+        wanted[:] = table.tolist()
+
+    result = scored(Bug("bug", "model", "mistral", "", "", False, scattered), "bf16", tmp_path)
+    [cause] = result.answer.causes
+    assert cause["id"] == "rope-frequencies" and result.is_named()
+    assert list(map(float, cause["value"].split(",")))[:4] == pytest.approx(wanted[:4], rel=0.01)
+
+
 def test_a_line_can_hand_on_one_of_its_inputs(tmp_path):
     """The search names this bug as two skipped operations, which are tried first and compute the same."""
     case = Case(tmp_path, "mistral", Bug("bug", "model", "mistral", "", "", False, keys_without_rope))

@@ -258,6 +258,9 @@ impl CauseValue {
     pub fn brief(&self) -> String {
         match self {
             Self::Number(value) => format!("{value:.5e}").parse().unwrap_or(*value).to_string(),
+            Self::Text(list) if list.split(',').count() > 8 => {
+                list.split_inclusive(',').take(3).chain(["..."]).collect()
+            }
             other => other.to_string(),
         }
     }

@@ -118,7 +118,9 @@ impl<'a> Replays<'a> {
             if candidate.hypothesis.traits.reaches_later_steps {
                 return Some(candidate.clone());
             }
-            (!candidate.spares(self.step(step).context)).then_some(())?;
+            if self.step(step).is_text() && candidate.spares(self.step(step).context) {
+                return None;
+            }
             let scope = self.scope(step, candidate)?;
             let shared = candidate.layers.as_ref().map(|layers| &scope & layers);
             let misses_the_step = !scope.is_empty() && shared.as_ref().is_some_and(BTreeSet::is_empty);

@@ -77,7 +77,7 @@ pub struct Search<'a> {
     /// Whether the port's ids or positions are wrong.
     has_exact_bug: bool,
     found: Findings,
-    /// The wrong steps in which nothing was found.
+    /// The wrong steps for which no mistake was proved.
     failed: Vec<usize>,
 }
 
@@ -210,7 +210,7 @@ impl<'a> Search<'a> {
         }
         let group = Group::new(self.residuals, steps, &known, is_wrong);
         let is_first_of_kind = peers_among(&self.failed, self.residuals, steps[0]).is_empty();
-        let found = if is_first_of_kind { group.search() } else { group.brief().search() };
+        let found = if is_first_of_kind || self.found.tie.is_some() { group.search() } else { group.brief().search() };
         let proved = match found {
             // Some rivals were never tried.
             _ if self.progress.was_cut_short() => return false,

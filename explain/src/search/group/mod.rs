@@ -22,6 +22,14 @@ pub enum Found {
 }
 
 impl Found {
+    fn is_rare(&self) -> bool {
+        match self {
+            Self::Proved(set) => set.0.iter().all(|candidate| candidate.hypothesis.traits.is_rare),
+            Self::Tied(hypotheses) => hypotheses.iter().all(|hypothesis| hypothesis.traits.is_rare),
+            Self::Nothing => false,
+        }
+    }
+
     fn or_else(self, search: impl FnOnce() -> Self) -> Self {
         if matches!(self, Self::Nothing) { search() } else { self }
     }
@@ -63,6 +71,10 @@ impl Group<'_> {
         let found = common.then_with_rare(Group::climb);
         if !self.is_wrong || self.is_brief {
             return found;
+        }
+        // Two common mistakes that fit closely are likelier than a rare one that doesn't.
+        if found.is_rare() && !self.fits_closely(&found) {
+            return Some(common.set()).filter(|set| self.fits_closely(set)).unwrap_or(found);
         }
         found
             .or_else(|| common.then_with_rare(Group::set))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
+from ..._words import ranges
 from ..errors import InputError
 
 Stack = Literal["text", "tower"]
@@ -70,6 +71,7 @@ class Edit:
     source: Source | None
     plainness: int  # of edits that compute the same function, the lowest is reported
     is_rare: bool = False  # it is tried only on a step that is surely wrong, when no common edit fits closely
+    needs_all_rows: bool = False  # what it does to the first rows depends on how many follow
 
 
 class Plainness(IntEnum):
@@ -99,7 +101,7 @@ class Fault:
 
     def __str__(self) -> str:
         value = "" if self.value is None else f"={self.value}"
-        return self.key + value + ("" if self.layers is None else f"@{spans(self.layers)}")
+        return self.key + value + ("" if self.layers is None else f"@{ranges(self.layers)}")
 
     @property
     def kind(self) -> str:
@@ -164,9 +166,3 @@ def _parse_layers(spans: str, text: str) -> frozenset[int]:
             raise InputError(f"--fault {text!r}: after @ it wants layers such as 3,7-9")
         layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return frozenset(layers)
-
-
-def spans(layers: frozenset[int]) -> str:
-    firsts = sorted(layer for layer in layers if layer - 1 not in layers)
-    lasts = sorted(layer for layer in layers if layer + 1 not in layers)
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))

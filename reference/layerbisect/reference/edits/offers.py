@@ -19,6 +19,7 @@ class Wording:
     what: str
     fix: str
     is_rare: bool = False
+    needs_all_rows: bool = False
 
 
 class Offers:
@@ -95,4 +96,6 @@ class Offers:
 def worded(wording: Wording, target: str, parameter: Parameter, stack: Stack | None, **fields: str) -> Edit:
     what, fix = (text.format(value="{value}", **fields) for text in (wording.what, wording.fix))
     key, plainness = f"{wording.kind}:{target}", int(wording.plainness)
-    return Edit(key, wording.kind, parameter, stack, what, fix, None, None, plainness, wording.is_rare)
+    return Edit(
+        key, wording.kind, parameter, stack, what, fix, None, None, plainness, wording.is_rare, wording.needs_all_rows
+    )

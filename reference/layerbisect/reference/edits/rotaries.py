@@ -12,7 +12,7 @@ from .patches import Patches, named_arguments, with_arguments
 from .places import LAYER_NAMES, is_rotary
 from .rehearsal import SideInputs
 
-Around = Callable[..., Any]  # called as around(rotary, forward, *args, **kwargs)
+AroundRotary = Callable[..., Any]  # called as around(rotary, forward, *args, **kwargs)
 
 
 def rotaries(model: Model, stack: Stack = "text") -> list[Any]:
@@ -20,7 +20,7 @@ def rotaries(model: Model, stack: Stack = "text") -> list[Any]:
     return [module for module in model.module.modules() if is_rotary(module) and (module in text) == (stack == "text")]
 
 
-def wrap_rotaries(patches: Patches, fault: Fault, around: Around, stack: Stack = "text") -> None:
+def wrap_rotaries(patches: Patches, fault: Fault, around: AroundRotary, stack: Stack = "text") -> None:
     """`around` makes the tables that the fault's layers get."""
 
     def wrap_all(modules: list[Any], patches: Patches) -> None:
@@ -39,7 +39,7 @@ def wrap_rotaries(patches: Patches, fault: Fault, around: Around, stack: Stack =
         patches.part(SideInputs).edit(layers, partial(wrap_all, shared))
 
 
-def with_positions(move: Callable[[Tensor], Tensor]) -> Around:
+def with_positions(move: Callable[[Tensor], Tensor]) -> AroundRotary:
     """For a rotary or a table of position embeddings."""
 
     def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,7 @@ def with_positions(move: Callable[[Tensor], Tensor]) -> Around:
     return around
 
 
-def with_frequencies(model: Model, change: Callable[[Tensor], Tensor]) -> Around:
+def with_frequencies(model: Model, change: Callable[[Tensor], Tensor]) -> AroundRotary:
     def around(rotary: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         with Patches(model) as call:
             for name, own in frequencies_of(rotary).items():

@@ -102,6 +102,7 @@ class Trace:
         }
         self._with_own_forward = {module for module, function in self.values if function.code.co_name == "forward"}
         self.modules = list(dict.fromkeys([*self.calls, *self.attributes]))  # all that run, wholly or in part
+        self.layers = [module for module in self.modules if self.places.layer_of(module) is module]
 
     def uses(self, change: Change) -> bool:
         """Whether the step reads the attribute of a module that `change` sets."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..._words import ranges
 from ..edits import Choice, Edit, Fault
-from ..edits.edit import spans
 from ..edits.kinds.frequencies import replace_frequencies
 from ..edits.patches import Patches
 from ..edits.rotaries import frequencies_of, rotaries
@@ -72,9 +72,9 @@ def _own_frequencies(step: Step) -> Tensor:
     model, layers = step.stage.model, step.modules()
     types = getattr(model.family.text_config, "layer_types", None) or []
     names = {f"{kind}_inv_freq" for kind, layer in zip(types, model.passes, strict=False) if layer in layers}
-    tables = frequencies_of(rotaries(model)[0])
-    found = [table for name, table in tables.items() if name in (*names, "inv_freq")]
-    if len(found) != 1:
+    tables = (each for rotary in rotaries(model) for each in frequencies_of(rotary).items())
+    found = [table for name, table in tables if name in (*names, "inv_freq")]
+    if not found or not all(torch.equal(table, found[0]) for table in found):
         raise InputError("its layers have different ropes")
     return found[0].float()
 
@@ -85,4 +85,4 @@ def _in_words(found: Tensor, own: Tensor, is_changed: Tensor) -> str:
         raise InputError("the model's own frequencies fit best")
     clearest = int((found - own).abs().argmax())
     example = f"pair {clearest} has {found[clearest]:.4g} for {own[clearest]:.4g}"
-    return f"of its {len(own)} pairs of channels, {spans(frozenset(pairs))} differ on this prompt, and {example}"
+    return f"of its {len(own)} pairs of channels, {ranges(pairs)} differ on this prompt, and {example}"

@@ -49,7 +49,8 @@ class Hypotheses:
     def _offer(self, edit: Edit, layers: frozenset[int]) -> Message:
         """Each is described once: after that, its key and layers will do."""
         message: Message = {"key": edit.key, "layers": sorted(layers) if edit.stack else None}
-        if self._edits.setdefault(edit.key, edit) is edit:
+        if edit.key not in self._edits:
+            self._edits[edit.key] = edit
             message["described"] = _described(edit)
         return message
 
@@ -58,7 +59,8 @@ class Hypotheses:
         if not faults:
             return Mistakes()
         before_text = tuple(fault for fault in faults if self._edits[fault.key].stack != "text")
-        return Mistakes(partial(applied, self._model, faults), before_text)
+        need_all_rows = any(self._edits[fault.key].needs_all_rows for fault in faults)
+        return Mistakes(partial(applied, self._model, faults), before_text, need_all_rows)
 
 
 def _described(edit: Edit) -> Message:

@@ -41,6 +41,7 @@ class Mistakes:
 
     applied: Callable[[], AbstractContextManager[Any]] = nullcontext
     before_text: Hashable = ()  # names those that may act before the text layers
+    need_all_rows: bool = False
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..edits.places import places_of
+from ..errors import InputError
 from .channel import Message
 from .choices import Choice, Choices, by_row
 from .dumps import Taps
@@ -99,6 +100,8 @@ class Step:
         return self._with_choices(mistakes, draw)[1] if needs_choices else self.run(mistakes, draw, None)
 
     def first_rows(self, mistakes: Mistakes, rows: int) -> Tensor:
+        if mistakes.need_all_rows:
+            raise InputError("a shorter prompt would have another error")
         return self.stage.cut_short(rows).replay(self.plan, self.port, self.chosen, mistakes)
 
     def observed(self) -> Tensor | None:

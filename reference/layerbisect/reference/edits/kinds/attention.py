@@ -46,6 +46,7 @@ _PADDED = Wording(
     "pads the keys and values of {site} with zeros to a multiple of {value} rows, and attends to the padding",
     "Mask the rows of the cache or the tile that lie past the last token.",
     is_rare=True,
+    needs_all_rows=True,
 )
 _NO_SINKS = Wording(
     "sinks-ignored", _RANK, "ignores the attention sinks of {site}", "Add each head's sink to the softmax of {site}."

@@ -33,8 +33,8 @@ _OF_ANGLES = (Tensor.cos, Tensor.sin, torch.cos, torch.sin)
 def offer(offers: Offers) -> None:
     trace = offers.trace
     if any(map(frequencies_of, rotaries(trace.model))):
-        for layer in trace.model.layers:
-            if layer in trace.calls and layer in trace.layers_with_rope:
+        for layer in trace.layers:
+            if layer in trace.layers_with_rope and layer in trace.model.layers:
                 offers.add(_ROUNDED, layer, "", Choice(_ROUNDINGS))
                 offers.add(FITTED, layer, "", Fitted())
 
@@ -42,7 +42,7 @@ def offer(offers: Offers) -> None:
 def replace_frequencies(patches: Patches, fault: Fault, frequencies: Tensor) -> None:
     def replaced(own: Tensor) -> Tensor:
         """A table of another length is for another type of layer."""
-        return frequencies.to(own.device) if own.shape == frequencies.shape else own
+        return frequencies.to(own.device, copy=True) if own.shape == frequencies.shape else own
 
     edit_tables(patches, fault, with_frequencies(patches.model, replaced))
 

@@ -16,10 +16,9 @@ _BORROWED = Wording(
 
 def offer(offers: Offers) -> None:
     trace = offers.trace
-    for module in trace.calls:
+    for module in trace.layers:
         place = offers.places.of[module]
-        if place.stack is None or place.layer is None or place.path:
-            continue
+        assert place.stack is not None and place.layer is not None
         side_inputs = trace.side_inputs.get(place.stack, {})
         for name in side_inputs.get(place.layer, {}):
             lenders = _first_of_each(side_inputs, name)

@@ -105,7 +105,7 @@ def _turned_outputs(attention: Any) -> dict[Any, int]:
     if own := _queries_and_keys(attention):
         return {matrix: len(matrix.weight) for matrix in own if hasattr(matrix, "weight")}
     matrices = [child for child in attention.children() if isinstance(child, nn.Linear)]
-    if len(matrices) != 2:
+    if len(matrices) != 2 or hasattr(attention, "query_key_value"):  # which has q, k and v head by head
         return {}
     last, fused = sorted(matrices, key=lambda matrix: matrix.out_features)
     values = (fused.out_features - last.in_features) // 2

@@ -81,6 +81,7 @@ _REACHES = ("each-picture", "all-pictures")
 
 
 def offer(offers: Offers) -> None:
+    model = offers.trace.model
     for module, call in offers.trace.attention.items():
         is_text = offers.places.of[module].stack == "text"
         for mask in _MASKS:
@@ -90,7 +91,7 @@ def offer(offers: Offers) -> None:
                 offers.add(mask.wording, module, "", Rows())
             elif _changes(mask, call) and (mask is not _NO_WINDOW or call.is_causal):
                 offers.add(mask.wording, module)
-        if is_text and not offers.is_decoding and offers.trace.model.family.placeholder_ids():
+        if is_text and not offers.is_decoding and model.family.placeholder_ids() and model.language is model.module:
             offers.add(_PICTURES, module, "", Choice(_REACHES))
 
 

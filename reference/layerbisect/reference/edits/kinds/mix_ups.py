@@ -58,7 +58,7 @@ def offer(offers: Offers) -> None:
         starts = {1, *(len(layers) * stage // stages for stages in (2, 3, 4) for stage in range(1, stages))} - {0}
         offsets = (f"{sign}{start}" for start in sorted(starts) for sign in "-+")
         choice = Choice((*offsets, *_ORDERS))
-        for layer in (layer for layer in layers if layer in offers.trace.calls):
+        for layer in (layer for layer in layers if layer in offers.trace.layers):
             offers.add(_MISLOADED, layer, "", choice)
 
 

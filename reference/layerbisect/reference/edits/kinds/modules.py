@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from ..edit import Choice, Fault, Plainness, scale_around
 from ..helpers import FUNCTIONS
 from ..offers import Offers, Wording
-from ..patches import Patches
-from ..places import is_norm
-from ..trace import ModuleCall, Seen, could_replace, is_float
+from ..patches import Patches, named_arguments, with_arguments
+from ..places import is_norm, is_rotary
+from ..trace import ModuleCall, Seen, could_replace, first_of, is_float
 from .expressions import ACTIVATIONS
 
 _MODULE = Plainness.MODULE
@@ -54,11 +54,12 @@ _TOP_K = re.compile("top_?k|per_tok")
 
 def offer(offers: Offers) -> None:
     for module, call in offers.trace.calls.items():
-        # A router's first result is only for the record.
+        # A router's first result is only for the record, and a rotary's is one of two tables.
         is_router = isinstance(call.output, tuple) and any(
             type(part) is Seen and not part.is_float for part in call.output
         )
-        if is_float(call.first_output) and not is_router and not isinstance(module, nn.Dropout | nn.Identity):
+        is_idle = isinstance(module, nn.Dropout | nn.Identity)
+        if is_float(call.first_output) and not (is_router or is_rotary(module) or is_idle):
             _offer_output(offers, module, call)
     for module in offers.trace.modules:
         for name, value in vars(module).items():
@@ -161,9 +162,14 @@ def _activate(patches: Patches, fault: Fault) -> None:
 
 
 def _repeat(patches: Patches, fault: Fault) -> None:
+    def around(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        name = next(iter(named_arguments(module, args, kwargs)))
+        args, kwargs = with_arguments(module, args, kwargs, {name: first_of(forward(*args, **kwargs))})
+        return forward(*args, **kwargs)
+
     fault.no_value()
     for module in patches.places.find(fault, fault.target):
-        patches.edit_input(module, module.forward)
+        patches.wrap(module, partial(around, module))
 
 
 def _centre(patches: Patches, fault: Fault) -> None:

@@ -36,12 +36,11 @@ _FROM: dict[Wording, Side] = {_MOVED: "before", _ON_SUM: "before", _FIRST: "afte
 
 
 def offer(offers: Offers) -> None:
-    calls, places = offers.trace.calls, offers.places
-    for module, call in calls.items():
+    for module, call in offers.trace.calls.items():
         if is_float(call.first_input) and not is_norm(module):
             _offer_before(offers, module)
-        if places.layer_of(module) is module:
-            _offer_in_layer(offers, module)
+    for layer in offers.trace.layers:
+        _offer_in_layer(offers, layer)
 
 
 def _offer_before(offers: Offers, module: Any) -> None:
@@ -62,7 +61,9 @@ def _offer_in_layer(offers: Offers, layer: Any) -> None:
     """Around each block alone, and around all of them, as in another family."""
     for wording, side in _FROM.items():
         blocks = offers.trace.norms_beside_blocks(layer, side)
-        for norm, block in blocks.items():
+        if wording is _ON_SUM and offers.trace.norms_beside_blocks(layer, "after"):
+            continue  # the layer adds something else than the block's output
+        for norm, block in blocks.items() if wording is not _MOVED else ():
             _offer(offers, wording, norm, block)
         if len(blocks) > 1:
             names = {"site": offers.listed(blocks), "other": offers.listed(blocks.values())}

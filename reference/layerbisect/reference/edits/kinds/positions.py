@@ -13,7 +13,7 @@ from ..edit import Choice, Fault, Offset, Parameter, Plainness, Rows, Scale, sca
 from ..offers import Offers, Wording
 from ..patches import Patches, named_arguments, with_arguments
 from ..places import is_position_table
-from ..rotaries import Around, rotaries, with_positions, wrap_rotaries
+from ..rotaries import AroundRotary, rotaries, with_positions, wrap_rotaries
 
 _FIX = "Give {site} the positions that the model uses. They may be right in the dump, and wrong where they are used."
 
@@ -27,7 +27,8 @@ class _Rule:
 
 
 def _rule(kind: str, what: str, parameter: Parameter, move: Any, needs_planes: bool = False) -> _Rule:
-    return _Rule(Wording(f"positions-{kind}", Plainness.MODULE + 6, what, _FIX), parameter, move, needs_planes)
+    wording = Wording(f"positions-{kind}", Plainness.MODULE + 6, what, _FIX, needs_all_rows=kind == "by-token")
+    return _Rule(wording, parameter, move, needs_planes)
 
 
 def _counting(positions: Tensor, _: None) -> Tensor:
@@ -39,7 +40,9 @@ def _by_token(positions: Tensor, _: None) -> Tensor:
 
 
 def _text_on_first_axis(positions: Tensor, _: None) -> Tensor:
-    return torch.cat([positions[:1], positions[1:] * (positions != positions[:1]).any(0)])
+    is_image = (positions != positions[:1]).any(0)
+    is_image[..., :-1] |= is_image[..., 1:].clone()  # a picture's first patch has the same position on all axes
+    return torch.cat([positions[:1], positions[1:] * is_image])
 
 
 @dataclass
@@ -101,12 +104,10 @@ _AXIS_ORDERS = ("in-sections", "in-turns")
 def offer(offers: Offers) -> None:
     trace, places = offers.trace, offers.places
     for module in trace.calls:
-        place = places.of[module]
         if is_position_table(places, module):
             _offer_rules(offers, module, [rule for rule in _RULES if rule is not _SCALED and not rule.needs_planes])
-        if place.stack is None or place.layer is None or place.path:
-            continue
-        if place.stack == "text" and rotaries(trace.model) and module in trace.layers_with_rope:
+    for module in trace.layers:
+        if module in trace.model.layers and rotaries(trace.model) and module in trace.layers_with_rope:
             # A rope sees only distances, so a shift of all rows changes nothing.
             rules = [rule for rule in _rules_of_rope(trace.model) if rule is not _SHIFTED or offers.is_decoding]
             _offer_rules(offers, module, rules, site="the layer's rope")
@@ -201,7 +202,7 @@ def _assign_axes(patches: Patches, fault: Fault) -> None:
     edit_tables(patches, fault, partial(_with_other_axes, in_turns))
 
 
-def edit_tables(patches: Patches, fault: Fault, around: Around) -> None:
+def edit_tables(patches: Patches, fault: Fault, around: AroundRotary) -> None:
     if fault.target != "layer":
         raise fault.error("wants the target `layer`")
     wrap_rotaries(patches, fault, around)

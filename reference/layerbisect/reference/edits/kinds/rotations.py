@@ -86,6 +86,10 @@ def _with_other_exponents(head: int, frequencies: Tensor) -> Tensor:
     return frequencies ** (share if frequencies.all() else 1 / share)
 
 
+def _one_for_each_head(config: Any, positions: Tensor) -> Tensor:
+    return positions[..., :1] + torch.arange(config.num_attention_heads, device=positions.device)
+
+
 def _make(patches: Patches, fault: Fault) -> None:
     def plan(_: Function, node: Any, more: str) -> Rewrite | None:
         is_suited = isinstance(node, ast.Call) and more in ("", _ALONE)
@@ -100,8 +104,7 @@ def _make(patches: Patches, fault: Fault) -> None:
             raise fault.error("wants an attention that knows the width of its heads")
         wrap_rotaries(patches, fault, with_frequencies(patches.model, partial(_with_other_exponents, head)))
     if fault.kind == _ALONG_HEADS.kind:
-        heads = torch.arange(patches.model.family.text_config.num_attention_heads)
-        wrap_rotaries(patches, fault, with_positions(lambda positions: positions[..., :1] + heads.to(positions)))
+        wrap_rotaries(patches, fault, with_positions(partial(_one_for_each_head, patches.model.family.text_config)))
 
 
 MAKERS = dict.fromkeys(_HELPERS, _make)

@@ -32,11 +32,11 @@ def offer(offers: Offers) -> None:
     trace = offers.trace
     text = set(trace.model.decoder.modules())
     for module in trace.calls:
-        place = offers.places.of[module]
         if is_position_table(offers.places, module) and module not in text:
             offers.add(_IN_ORDER, module)
-        if place.stack == "tower" and module in trace.layers_with_rope and rotaries(trace.model, "tower"):
-            offers.add(_ROPE, module, "", Choice(tuple(_AXES)))
+    for layer in trace.layers:
+        if layer in trace.model.tower and layer in trace.layers_with_rope and rotaries(trace.model, "tower"):
+            offers.add(_ROPE, layer, "", Choice(tuple(_AXES)))
 
 
 def _look_up_in_order(patches: Patches, fault: Fault) -> None:

@@ -22,7 +22,7 @@ _ENDS = ("input", "output")
 
 def offer(offers: Offers) -> None:
     calls, places = offers.trace.calls, offers.places
-    for layer in (module for module in calls if places.layer_of(module) is module):
+    for layer in offers.trace.layers:
         # Calls are noted as they end, so these are in the order in which their values are there.
         parts = [module for module in calls if places.parent.get(module) is layer]
         for index, part in enumerate(parts):
@@ -51,11 +51,16 @@ def _feed(patches: Patches, fault: Fault) -> None:
         kept[source] = (given if end == _ENDS[0] else output).clone()
         return output
 
+    def kept_of(source: Any, own: Tensor) -> Tensor:
+        if source not in kept:
+            raise fault.error("the second module must run before the first")
+        return kept[source].view_as(own).to(own)
+
     kept: dict[Any, Tensor] = {}
     end = fault.choice(_ENDS)
     for module, source in patches.places.find_pairs(fault):
         patches.edit_output(source, partial(keep, source))
-        patches.edit_input(module, partial(lambda source, own: kept[source].view_as(own).to(own), source))
+        patches.edit_input(module, partial(kept_of, source))
 
 
 MAKERS = {_FED.kind: _feed}
