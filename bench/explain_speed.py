@@ -82,7 +82,8 @@ def granite(folder: Path, _: str) -> Iterator[Line]:
 
 
 def rows(folder: Path, model: str) -> Iterator[Line]:
-    few, many = (Case(folder, model, count).with_fault().explain("rope-theta").seconds for count in (200, 2000))
+    cases = [Case(folder, model, count).with_fault() for count in (200, 2000)]
+    few, many = (min(case.explain("rope-theta").seconds for _ in range(2)) for case in cases)
     work = f"`--explain`, {_name(model)}, 2,000 rows, layer taps"
     yield work, f"the same on 200 rows, {few:.1f} s", f"{many:.1f} s", f"{many / few:.1f}x", "4x"
 

@@ -56,8 +56,8 @@ pub trait Backend {
     /// their logits less the mean of those.
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix>;
 
-    /// The first `rows` of the exact replay of a prompt's text step, if they can be had for less than all of them.
-    fn replay_first_rows(&self, _step: usize, _mistakes: &Candidates, _rows: usize) -> Option<Matrix> {
+    /// The first `rows` of a replay of a prompt's text step, if they can be had for less than all of them.
+    fn replay_first_rows(&self, _step: usize, _: &Candidates, _noise: Option<Draw>, _rows: usize) -> Option<Matrix> {
         None
     }
 

@@ -70,6 +70,13 @@ pub fn shorter_prompts(step: &Step, first_row: usize) -> Vec<usize> {
     counts.take_while(|rows| can_be_cut && 2 * rows <= step.context).collect()
 }
 
+/// On how many first rows the healthy noise of a long prompt is drawn, where a draw on all costs many times as much.
+pub fn rows_for_noise(step: &Step) -> Option<usize> {
+    const ROWS: usize = 128;
+    let is_of_layers = step.is_text() && step.to.site.layer().is_some() && !step.to.decode;
+    (is_of_layers && !is_cheap(step) && step.context >= 8 * ROWS).then_some(ROWS)
+}
+
 /// Only a step that is not cheap is worth a shortcut. In the tower, it is not replayed if compare has passed it.
 pub fn is_cheap(step: &Step) -> bool {
     step.cost < 5e9

@@ -70,7 +70,7 @@ pub struct Surprise {
 /// Whose draws of noise a measurement uses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Noise {
-    /// The healthy replay's, which are there anyway.
+    /// The healthy replay's, which are there anyway. For a long prompt they are made on its first rows.
     Healthy,
     /// New ones with the mistakes made, since a mistake can make a step noisier.
     Own,
@@ -219,6 +219,16 @@ impl<'a> Residuals<'a> {
         Some(Replay { exact, noise, near_ties: self.replays.near_ties(step, mistakes, self.precision) })
     }
 
+    fn healthy_replay(&self, step: usize) -> Option<Replay> {
+        let from_first_rows = |rows: usize| {
+            let exact = self.replay(step, Candidates::HEALTHY, 0).filter(|exact| exact.near_ties.is_empty())?;
+            let noise = self.replays.noise_from_first_rows(step, Draw { precision: self.precision, index: 0 }, rows)?;
+            Some(Replay { noise: vec![noise], ..exact })
+        };
+        let from_all_rows = || self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)));
+        budget::rows_for_noise(self.step(step)).and_then(from_first_rows).or_else(from_all_rows)
+    }
+
     /// `None` for a step that ends in `argmax`, and where the port's rows aren't those of a replay.
     pub fn float_evidence(&self, step: usize) -> Option<FloatEvidence> {
         let observed = self.replays.observed(step)?;
@@ -229,7 +239,7 @@ impl<'a> Residuals<'a> {
         if !fits || present.is_empty() {
             return None;
         }
-        let healthy = self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?;
+        let healthy = self.healthy_replay(step)?;
         let least = LeastNoise {
             storage_error: self.storage_error(step),
             is_even: self.step(step).to.site == Site::Logits,
@@ -282,10 +292,7 @@ impl<'a> Residuals<'a> {
             _ if self.step(step).to.site == Site::Argmax => {
                 Some(Replay { exact, noise: Vec::new(), near_ties: [].into() })
             }
-            Noise::Healthy => {
-                let healthy = self.replay(step, Candidates::HEALTHY, budget::draws_for_rows(self.step(step)))?;
-                Some(Replay { exact, ..healthy })
-            }
+            Noise::Healthy => Some(Replay { exact, ..self.healthy_replay(step)? }),
             Noise::Own => self.replay(step, mistakes, draws),
         }
     }

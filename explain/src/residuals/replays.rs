@@ -7,6 +7,7 @@ use std::rc::Rc;
 use indexmap::IndexMap;
 use layerbisect_dump::{Precision, Site};
 
+use super::{norm, quantile};
 use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step};
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Scoped};
@@ -148,6 +149,17 @@ impl<'a> Replays<'a> {
         })
     }
 
+    /// Stands in for a draw on the healthy step, at the cost of its first `rows`. The others get the noise of a typical
+    /// one of those, which is the least that any row is allowed.
+    pub fn noise_from_first_rows(&self, step: usize, draw: Draw, rows: usize) -> Option<Rc<Matrix>> {
+        let (drawn, share) = self.stand_in(step, draw);
+        self.remember((step, format!("{rows} rows"), Some(draw)), || {
+            let whole = self.exact(step, Candidates::HEALTHY)?;
+            let replay = |draw| self.backend.replay_first_rows(step, Candidates::HEALTHY, draw, rows);
+            Some(extended(&((replay(Some(drawn))? - replay(None)?) * share), &whole))
+        })
+    }
+
     /// Empty for a step that makes no choices.
     pub fn near_ties(&self, step: usize, mistakes: &Candidates, precision: Precision) -> Rc<[NearTie]> {
         let (mistakes, draw) = (self.acting_in(step, mistakes), Draw { precision, index: 0 });
@@ -181,5 +193,33 @@ impl<'a> Replays<'a> {
         }
         self.remembered.borrow_mut().insert(key, output.clone());
         output
+    }
+}
+
+/// The noise of the `first` rows for each row of `output`. Later ones repeat it, so that what all rows share stays shared.
+fn extended(first: &Matrix, output: &Matrix) -> Matrix {
+    let shares = first.outer_iter().zip(output.outer_iter()).map(|(noise, row)| norm(noise) / norm(row));
+    let typical = quantile(&shares.collect::<Vec<_>>(), 0.5) as f32;
+    let mut all = Matrix::zeros(output.dim());
+    for (row, mut noise) in all.outer_iter_mut().enumerate() {
+        let drawn = first.row(row % first.nrows());
+        let scale = if row < first.nrows() { 1.0 } else { typical * norm(output.row(row)) / norm(drawn) };
+        noise.scaled_add(if scale.is_finite() { scale } else { 0.0 }, &drawn);
+    }
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use ndarray::array;
+
+    #[test]
+    fn later_rows_get_the_typical_share_of_noise() {
+        let first = array![[5.0, 0.0], [0.0, 0.1], [0.1, 0.0]];
+        let output = array![[10.0, 0.0], [1.0, 0.0], [1.0, 0.0], [2.0, 0.0], [30.0, 40.0]];
+        assert_eq!(
+            super::extended(&first, &output),
+            array![[5.0, 0.0], [0.0, 0.1], [0.1, 0.0], [0.2, 0.0], [0.0, 5.0]]
+        );
     }
 }

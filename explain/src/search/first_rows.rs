@@ -86,7 +86,7 @@ impl Backend for FirstRows<'_> {
     /// The noise is that of the whole prompt, which the proof needs anyway.
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix> {
         let replays = &self.whole.replays;
-        let exact = replays.backend.replay_first_rows(step, mistakes, self.rows)?;
+        let exact = replays.backend.replay_first_rows(step, mistakes, None, self.rows)?;
         let Some(draw) = noise else { return Some(exact) };
         Some(exact + replays.noise(step, mistakes, draw)?.slice(s![..self.rows, ..]))
     }

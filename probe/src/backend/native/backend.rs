@@ -115,8 +115,14 @@ impl Backend for Native<'_> {
         Some(to_array(&patches))
     }
 
-    fn replay_first_rows(&self, step: usize, mistakes: &Candidates, rows: usize) -> Option<Matrix> {
-        Some(to_array(&self.replayer.run_text(&self.spans[step], &self.faults(mistakes), None, Some(rows))?))
+    fn replay_first_rows(
+        &self,
+        step: usize,
+        mistakes: &Candidates,
+        noise: Option<Draw>,
+        rows: usize,
+    ) -> Option<Matrix> {
+        Some(to_array(&self.replayer.run_text(&self.spans[step], &self.faults(mistakes), noise, Some(rows))?))
     }
 
     fn inputs(&self, step: usize) -> StepInputs {

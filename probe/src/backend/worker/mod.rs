@@ -218,9 +218,15 @@ impl Backend for Worker<'_> {
         self.ask_for_matrix(&Request::Replay { step, mistakes: texts(mistakes), draw: noise.map(drawn) }, mistakes)
     }
 
-    fn replay_first_rows(&self, step: usize, mistakes: &Candidates, rows: usize) -> Option<Matrix> {
+    fn replay_first_rows(
+        &self,
+        step: usize,
+        mistakes: &Candidates,
+        noise: Option<Draw>,
+        rows: usize,
+    ) -> Option<Matrix> {
         // It is no failure if the model can't be cut short.
-        let request = Request::FirstRows { step, mistakes: texts(mistakes), rows };
+        let request = Request::FirstRows { step, mistakes: texts(mistakes), draw: noise.map(drawn), rows };
         let Answer::Matrix(shape) = self.exchange(&request)? else { return None };
         self.unless_stopped(|| self.process.borrow().read_matrix(shape)).filter(|matrix| matrix.nrows() == rows)
     }

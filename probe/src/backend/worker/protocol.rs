@@ -65,7 +65,7 @@ pub enum Request {
     /// Answered by a matrix. `mistakes` are as `reference --fault` takes them.
     Replay { step: usize, mistakes: Vec<String>, draw: Option<Draw> },
     /// Answered by a matrix of that many rows.
-    FirstRows { step: usize, mistakes: Vec<String>, rows: usize },
+    FirstRows { step: usize, mistakes: Vec<String>, draw: Option<Draw>, rows: usize },
     /// Answered by a matrix with the margin and the flip's error of each row.
     NearTies { step: usize, mistakes: Vec<String>, draw: Draw, reach: f32 },
     /// Answered by [`Answer::Gains`], with the step's output under them as the matrix.

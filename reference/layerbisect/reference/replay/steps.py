@@ -99,10 +99,10 @@ class Step:
         needs_choices = self._chooses and (draw is not None or mistakes == _HEALTHY)
         return self._with_choices(mistakes, draw)[1] if needs_choices else self.run(mistakes, draw, None)
 
-    def first_rows(self, mistakes: Mistakes, rows: int) -> Tensor:
+    def first_rows(self, mistakes: Mistakes, draw: Draw | None, rows: int) -> Tensor:
         if mistakes.need_all_rows:
             raise InputError("a shorter prompt would have another error")
-        return self.stage.cut_short(rows).replay(self.plan, self.port, self.chosen, mistakes)
+        return self.stage.cut_short(rows).replay(self.plan, self.port, self.chosen, mistakes, draw)
 
     def observed(self) -> Tensor | None:
         """The port's output, if that is floats and has every row."""

@@ -107,9 +107,9 @@ class Worker:
                     return {"gains": gains | self._matrix(rows)}
                 if request["ask"] == "fit":
                     return {"fitted": self.hypotheses.fitted(request["key"], step, mistakes, request["rows"])}
-                if request["ask"] == "first_rows":
-                    return self._matrix(step.first_rows(mistakes, request["rows"]))
                 draw = request["draw"] and Draw(**request["draw"])
+                if request["ask"] == "first_rows":
+                    return self._matrix(step.first_rows(mistakes, draw, request["rows"]))
                 if request["ask"] == "near_ties":
                     return self._matrix(step.near_ties(mistakes, draw, request["reach"]))
                 return self._matrix(step.replay(mistakes, draw))
