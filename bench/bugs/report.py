@@ -17,7 +17,7 @@ re-created here by patching transformers {version}, with no code shared with the
 picked the reports and wrote the patches from their descriptions; no engine is run. Where a report's own model or value
 is out of reach, the bug is put in the nearest family, and its constants, layers and experts are drawn from a seed. A
 hub id below is a published checkpoint, and every other model is a tiny random one. Held-out bugs were written apart
-from the search, and nothing in it was changed for them.
+from the search, and [only their first scores are blind](accuracy.md#a-bug-that-it-has-never-seen).
 
 Each port runs a prompt of 50 to 90 tokens, with a picture if it takes one, and {steps} decode steps: in torch's bf16
 kernels, and with 4-bit weights. `q4` rounds as Q4_1 does, which `--explain` [recognises](explain.md#precision).
