@@ -177,8 +177,15 @@ impl Backend for Synthetic {
         Some(output)
     }
 
-    fn replay_first_rows(&self, step: usize, mistakes: &Candidates, rows: usize) -> Option<Matrix> {
-        Some(self.exact(step, mistakes)?.slice(ndarray::s![..rows, ..]).to_owned())
+    fn replay_first_rows(
+        &self,
+        step: usize,
+        mistakes: &Candidates,
+        noise: Option<Draw>,
+        rows: usize,
+    ) -> Option<Matrix> {
+        let all = if noise.is_some() { self.replay(step, mistakes, noise) } else { self.exact(step, mistakes) };
+        Some(all?.slice(ndarray::s![..rows, ..]).to_owned())
     }
 
     fn near_ties(&self, _: usize, _: &Candidates, _: Draw) -> Option<Vec<NearTie>> {
