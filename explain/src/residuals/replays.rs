@@ -215,11 +215,9 @@ mod tests {
 
     #[test]
     fn later_rows_get_the_typical_share_of_noise() {
-        let first = array![[5.0, 0.0], [0.0, 0.1], [0.1, 0.0]];
-        let output = array![[10.0, 0.0], [1.0, 0.0], [1.0, 0.0], [2.0, 0.0], [30.0, 40.0]];
-        assert_eq!(
-            super::extended(&first, &output),
-            array![[5.0, 0.0], [0.0, 0.1], [0.1, 0.0], [0.2, 0.0], [0.0, 5.0]]
-        );
+        let first = array![[5.0, 0.0], [0.0, 0.25], [0.25, 0.0]];
+        let output = array![[10.0, 0.0], [1.0, 0.0], [1.0, 0.0], [20.0, 0.0], [30.0, 40.0]];
+        let all = super::extended(&first, &output);
+        assert_eq!(all, array![[5.0, 0.0], [0.0, 0.25], [0.25, 0.0], [5.0, 0.0], [0.0, 12.5]]);
     }
 }
