@@ -1,7 +1,8 @@
-"""MLPs, scans and the residual stream."""
+"""Embeddings, MLPs, scans and the residual stream."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bench import GPT2, GRANITE
@@ -52,3 +53,23 @@ def decay_exponentiated_twice(port: Patcher) -> None:
     """The file holds Mamba's decay rate, `-exp(A_log)`, and the port reads it as `A_log`."""
     for mixer in port.each("mixer"):
         port.edit(mixer.A_log, lambda logarithm: -logarithm.exp())
+
+
+@model_bug(GRANITE, "https://github.com/ggml-org/llama.cpp/pull/24357")
+def embedding_multiplier_skipped(port: Patcher) -> None:
+    """The embeddings enter the first layer without `embedding_multiplier`."""
+    port.set(port.decoder, "embedding_multiplier", 1.0)
+
+
+@model_bug("gemma4", "https://github.com/paiml/aprender/pull/2096")
+def silu_for_gelu(port: Patcher) -> None:
+    """The dense MLP runs Llama's fused SwiGLU, so its gate gets SiLU in place of GELU."""
+    for mlp in port.each("mlp"):
+        port.set(mlp, "act_fn", nn.SiLU())
+
+
+@model_bug(GPT2, "https://github.com/nntile/nntile/pull/370")
+def mlp_biases_dropped(port: Patcher) -> None:
+    """The MLP's two matrices are built without their biases."""
+    for matrix in port.each("mlp.c_fc") + port.each("mlp.c_proj"):
+        port.edit(matrix.bias, torch.zeros_like)

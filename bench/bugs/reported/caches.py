@@ -89,3 +89,130 @@ def cache_write_misses_next_head(port: Patcher) -> Place:
 
     wrap_attention_kernel(port, holed)
     return Place(["self_attn"])
+
+
+@kernel_bug("qwen3", "https://github.com/microsoft/onnxruntime-genai/pull/2354")
+def decode_skips_a_slot(port: Patcher) -> Place:
+    """Decode steps count their own token as cached, so they lie one position too far on and read an empty slot."""
+
+    def further(right: Any, hidden: Tensor, position_ids: Tensor) -> Any:
+        return right(hidden, position_ids + is_decode(hidden))
+
+    def holed(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **others: Any) -> Any:
+        if is_decode(query):  # the order of the keys doesn't matter
+            key, value, mask = *(nn.functional.pad(each, (0, 0, 0, 1)) for each in (key, value)), None
+        return right(module, query, key, value, mask, **others)
+
+    port.wrap(port.decoder.rotary_emb, further)
+    wrap_attention_kernel(port, holed)
+    return Place(["self_attn"], decode_only=True)
+
+
+@kernel_bug("smollm3", "https://github.com/NVIDIA/TensorRT-LLM/pull/18244")
+def value_pages_not_advanced(port: Patcher) -> Place:
+    """The decode kernel looks up the values' pages once for two tiles, so every second tile reads the one before."""
+    tile = port.draw.randint(8, 32)
+
+    def repeated(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **others: Any) -> Any:
+        if is_decode(query):
+            slots = torch.arange(value.shape[2])
+            value = value[:, :, slots - slots // tile % 2 * tile]
+        return right(module, query, key, value, *args, **others)
+
+    wrap_attention_kernel(port, repeated)
+    return Place(["self_attn"], decode_only=True)
+
+
+@kernel_bug("qwen3_5_text", "https://github.com/gittensor-ai-lab/sparkinfer/pull/615")
+def decode_reads_state_transposed(port: Patcher) -> Place:
+    """The delta rule's prefill kernel stores its state in one order, and the decode kernel reads it in the other."""
+
+    def transposed(right: Any, *args: Tensor, **others: Any) -> tuple[Tensor, Tensor]:
+        output, state = right(*args, **others)
+        return output, state.mT.contiguous()
+
+    port.wrap(port.code, transposed, "torch_chunk_gated_delta_rule")
+    return Place(["linear_attn"], decode_only=True)
+
+
+@kernel_bug("qwen3_5_text", "https://github.com/vllm-project/tpu-inference/pull/2431")
+def state_of_last_request_kept(port: Patcher) -> Place:
+    """The delta rule starts a new prompt from the state that the last request left in its slot."""
+    order = torch.tensor(port.draw.sample(range(port.prompt_rows), port.prompt_rows))
+
+    def stale(right: Any, *heads: Tensor, g: Tensor, beta: Tensor, **others: Any) -> Any:
+        shuffled = (each[:, order] for each in heads)  # stands in for the last request
+        _, state = right(*shuffled, g=g[:, order], beta=beta[:, order], **others)
+        return right(*heads, g=g, beta=beta, **others | {"initial_state": state})
+
+    port.wrap(port.code, stale, "torch_chunk_gated_delta_rule")
+    return Place(["linear_attn"])
+
+
+@kernel_bug("mamba2", "https://github.com/vllm-project/vllm/pull/55178")
+def state_saved_after_padding(port: Patcher) -> Place:
+    """The prompt is padded at its end, and Mamba's state is saved after the padding, not after the last token."""
+    count, token = port.draw.randint(1, 7), port.draw.randrange(port.config.vocab_size)
+
+    def padded(right: Any, hidden: Tensor, **others: Any) -> Any:
+        if is_decode(hidden):
+            return right(hidden, **others)
+        norm = port.layers[right.__self__.layer_idx].norm
+        padding = norm.forward(port.decoder.embeddings.weight[token]).type_as(hidden).expand(1, count, -1)
+        return right(torch.cat([hidden, padding], 1), **others)[:, :-count]
+
+    for mixer in port.each(site := "mixer"):
+        port.wrap(mixer, padded)
+    return Place([site], decode_only=True)
+
+
+@kernel_bug("llama", "https://github.com/mlx-node/mlx-node/pull/33")
+def chunk_offset_counted_twice(port: Patcher) -> Place:
+    """Each chunk of a prefill adds its start to a cache offset that holds it already, and is rotated too far."""
+    chunk = port.draw.randint(12, 45)
+
+    def doubled(right: Any, hidden: Tensor, position_ids: Tensor) -> Any:
+        return right(hidden, position_ids if is_decode(hidden) else position_ids + position_ids // chunk * chunk)
+
+    port.wrap(port.decoder.rotary_emb, doubled)
+    return Place(["self_attn"], first_row=chunk)
+
+
+@kernel_bug("ernie4_5", "https://github.com/pytorch/executorch/pull/21749")
+def chunk_mask_aligned_at_start(port: Patcher) -> Place:
+    """Each chunk's causal mask starts at the cache's first key, so later chunks see only the start of the prompt."""
+    rows, chunk = torch.arange(port.prompt_rows), port.draw.randint(12, 45)
+    unseen = rows > rows[:, None] % chunk
+
+    def from_start(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **others: Any) -> Any:
+        if not is_decode(query):
+            mask = query.new_zeros(1, 1, *unseen.shape).masked_fill(unseen, -torch.inf)
+        return right(module, query, key, value, mask, **others)
+
+    wrap_attention_kernel(port, from_start)
+    return Place(["self_attn"], first_row=chunk)
+
+
+@kernel_bug("mistral", "https://github.com/flashinfer-ai/flashinfer/issues/4979")
+def prefill_ignores_cache_scales(port: Patcher) -> Place:
+    """Keys and values are stored divided by their FP8 scales, and the prefill kernel never multiplies them back."""
+    scales = [(port.draw.uniform(0.15, 0.7), port.draw.uniform(0.15, 0.7)) for _ in port.layers]
+
+    def unscaled(right: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **others: Any) -> Any:
+        key_scale, value_scale = (1, 1) if is_decode(query) else scales[module.layer_idx]
+        return right(module, query, key / key_scale, value / value_scale, *args, **others)
+
+    wrap_attention_kernel(port, unscaled)
+    return Place(["self_attn"])
+
+
+@kernel_bug("deepseek_v2", "https://github.com/sgl-project/sglang/pull/18396")
+def decode_scales_unquantised_keys(port: Patcher) -> Place:
+    """The decode kernel multiplies its scores by the checkpoint's FP8 key scale, though the cache isn't quantised."""
+    scales = [port.draw.uniform(0.03, 0.15) for _ in port.layers]
+
+    def scaled(right: Any, module: Any, query: Tensor, *args: Any, **others: Any) -> Any:
+        return right(module, query * scales[module.layer_idx] if is_decode(query) else query, *args, **others)
+
+    wrap_attention_kernel(port, scaled)
+    return Place(["self_attn"], decode_only=True)

@@ -196,3 +196,45 @@ def one_row_drops_global_scale(port: Patcher) -> Place:
     for matrix in port.each(site := port.draw.choice(ATTENTION_MATRICES + MLP_MATRICES), layers := port.some_layers()):
         port.wrap(matrix, unscaled)
     return Place([site], layers, decode_only=True)
+
+
+@kernel_bug("olmoe", "https://github.com/ROCm/aiter/pull/4451")
+def small_batch_experts_give_zeros(port: Patcher) -> Place:
+    """The experts' kernel that is chosen for few rows writes nothing, so decode steps get zeros."""
+    for experts in port.each(site := "mlp.experts"):
+        port.wrap(experts, lambda right, hidden, *routing: right(hidden, *routing) * (not is_decode(hidden)))
+    return Place([site], decode_only=True)
+
+
+@kernel_bug("hunyuan_v1_dense", "https://github.com/mni-ml/framework/pull/39")
+def head_wider_than_block(port: Patcher) -> Place:
+    """The attention kernel has a thread for each channel and too few threads, so the end of each head stays zero."""
+    threads = port.draw.randint(port.config.head_dim // 4, port.config.head_dim * 3 // 4)
+
+    def capped(right: Any, *args: Any, **others: Any) -> Any:
+        output, weights = right(*args, **others)
+        output[..., threads:] = 0
+        return output, weights
+
+    wrap_attention_kernel(port, capped)
+    return Place(["self_attn"])
+
+
+@kernel_bug("glm", "https://github.com/meta-pytorch/applied-ai/issues/25")
+def tile_row_from_wrong_grid_side(port: Patcher) -> Place:
+    """A program's row of tiles is its id modulo the number of columns, not of rows, so some tiles are never written."""
+    height, width = port.draw.randint(16, 40), port.draw.randint(16, 40)
+
+    def scattered(right: Any, hidden: Tensor) -> Any:
+        output = right(hidden)
+        if is_decode(hidden):
+            return output
+        rows, columns = torch.arange(output.shape[-2]) // height, torch.arange(output.shape[-1]) // width
+        down, across = int(rows[-1]) + 1, int(columns[-1]) + 1
+        programs, written = torch.arange(down * across), torch.zeros(max(down, across), across)
+        written[programs % across, programs // down] = 1
+        return output * written[rows[:, None], columns].type_as(output)
+
+    for matrix in port.each(site := "mlp.gate_up_proj"):
+        port.wrap(matrix, scattered)
+    return Place([site])

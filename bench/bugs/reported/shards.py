@@ -151,3 +151,45 @@ def _partial_sum(port: Patcher, site: str, ranks: int) -> Place:
     for matrix in port.each(site):
         port.wrap(matrix, own_share)
     return Place([site])
+
+
+@kernel_bug("gpt_oss", "https://github.com/sgl-project/sglang/pull/37199")
+def experts_reduced_twice(port: Patcher) -> Place:
+    """The experts' output is summed over the ranks, and then again by the scatter that follows."""
+    ranks = port.draw.randint(2, 8)
+    for experts in port.each(site := "mlp.experts"):
+        port.wrap(experts, lambda right, *args: right(*args) * ranks)
+    return Place([site])
+
+
+@kernel_bug("qwen3_moe", "https://github.com/mirage-project/mirage/pull/722")
+def residual_from_every_rank(port: Patcher) -> Place:
+    """Each rank adds the residual to its experts' output before the ranks are summed."""
+    ranks = port.draw.randint(2, 4)
+    residuals: list[Tensor] = []
+
+    def keeping(right: Any, hidden: Tensor) -> Any:
+        residuals.append(hidden)
+        return right(hidden)
+
+    for layer in port.layers:
+        port.wrap(layer.post_attention_layernorm, keeping)
+        port.wrap(layer.mlp, lambda right, hidden: right(hidden) + (ranks - 1) * residuals.pop())
+    return Place(["mlp"])
+
+
+@kernel_bug("gemma2", "https://github.com/vllm-project/vllm-ascend/pull/14345")
+def norm_before_reduce(port: Patcher) -> Place:
+    """Each rank normalises its own part of the MLP's output, before the ranks are summed."""
+    ranks = port.draw.randint(2, 8)
+    parts: list[list[Tensor]] = []
+
+    def keeping(right: Any, hidden: Tensor) -> Any:
+        owners = torch.arange(hidden.shape[-1]) * ranks // hidden.shape[-1]
+        parts.append([right(hidden * (owners == rank)) for rank in range(ranks)])
+        return right(hidden)
+
+    for layer in port.layers:
+        port.wrap(layer.mlp.down_proj, keeping)
+        port.wrap(layer.post_feedforward_layernorm, lambda right, _: sum(map(right, parts.pop())))
+    return Place(["post_feedforward_layernorm"])
