@@ -14,8 +14,9 @@ from tqdm import tqdm
 
 from bench import ROOT
 
+from ..pages import write_between_marks
 from . import report
-from .cases import PRECISIONS, Case, all_cases
+from .cases import PARTS, PRECISIONS, Case, all_cases
 from .measures import Result
 from .score import score
 
@@ -27,7 +28,7 @@ def main() -> int:
     options = parser.parse_args()
     os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     known = all_cases(ROOT / "scratch" / "bugs" / f"seed-{options.seed}")
-    wanted = [case for case in known if case.matches(options.bug)]
+    wanted = [case for case in known if case.matches(options.bug) and case.part in options.part]
     if not wanted:
         parser.error("no case has such a name")
     missing = [case for case in wanted if not case.is_made]
@@ -40,10 +41,16 @@ def main() -> int:
 
     results = _score(wanted, options)
     print("", *report.table_lines(results), sep="\n")
-    everything = _results(known, PRECISIONS)
-    if len(everything) == len(_runs(known, PRECISIONS)) and options.seed == _PUBLISHED_SEED:
-        (ROOT / "docs" / "bugs.md").write_text(report.page(everything))
+    for part in options.part if options.seed == _PUBLISHED_SEED else ():
+        _publish(part, [case for case in known if case.part == part])
     return 0 if report.goals_met(results) else 1
+
+
+def _publish(part: str, cases: list[Case]) -> None:
+    """Only once every case of the part has been scored."""
+    results = _results(cases, PRECISIONS)
+    if len(results) == len(_runs(cases, PRECISIONS)):
+        write_between_marks(ROOT / "docs" / "bugs.md", f"bugs --part {part}", report.section(results))
 
 
 def _make(wanted: list[Case], known: list[Case], seed: int) -> int:
@@ -91,6 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("phase", nargs="?", choices=["make", "score"], help="only make the cases anew, or only score them")
     add("--bug", nargs="+", metavar="GLOB", default=["*"], help="such as '*rope*', 'gemma3/*' or 'healthy'")
+    add("--part", nargs="+", choices=PARTS, default=PARTS, help="only the held-out bugs, or only the other cases")
     add("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="score only these")
     add("--seed", type=int, default=_PUBLISHED_SEED, help="of the weights, prompts, pictures and the bugs' values")
     add("--programs", type=Path, metavar="DIR", default=ROOT / "target" / "release", help="holds probe")

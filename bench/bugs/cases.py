@@ -11,6 +11,7 @@ from .registry import Bug, Place, all_bugs
 
 STATED = {"bf16": "bf16", "q4": "q4", "q4-searched": "q4"}  # what the tools are told about each precision of a port
 PRECISIONS = tuple(STATED)
+PARTS = ("held-out", "reported")
 DECODE_STEPS = 3
 
 
@@ -44,9 +45,14 @@ class Case:
         return self.folder.with_name("reference")
 
     @property
+    def part(self) -> str:
+        """The healthy ports go with the bugs that the search was developed on."""
+        return "held-out" if self.bug and self.bug.held_out else "reported"
+
+    @property
     def precisions(self) -> tuple[str, ...]:
-        """Only a held-out bug is scored with both quantisers, which keeps a whole run near an hour and a half."""
-        return PRECISIONS if self.bug and self.bug.held_out else ("bf16", "q4")
+        """To save time, only a held-out bug is scored with both quantisers."""
+        return PRECISIONS if self.part == "held-out" else ("bf16", "q4")
 
     @property
     def is_made(self) -> bool:

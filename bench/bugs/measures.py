@@ -8,7 +8,7 @@ from typing import Self
 from .cases import STATED, Case, Truth
 from .score import Answer
 
-LEAST_REPRODUCED = 0.95
+_LEAST_REPRODUCED = 0.95
 _LEAST_OVERLAP = 0.5
 
 
@@ -32,7 +32,7 @@ class Result:
         return self.answer.verdict == "diverged" and self.answer.tap == self.truth.first_tap
 
     def is_named(self) -> bool:
-        return self.answer.reproduced >= LEAST_REPRODUCED
+        return self.answer.reproduced >= _LEAST_REPRODUCED
 
     def is_pinned(self) -> bool:
         return self.is_named() or (self._has_module() and self._has_rows())
