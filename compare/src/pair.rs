@@ -98,7 +98,8 @@ impl Pair {
         let routed = |row: usize| {
             let experts =
                 [&self.ours, &self.reference].into_iter().find_map(|side| side.experts(layer, tap.decode, row))?;
-            Some(RoutedRow { experts, error: errors[row], is_wrong: is_wrong(row) })
+            let kind = self.layout.kinds.get(row).copied().filter(|_| !tap.decode);
+            Some(RoutedRow { experts, kind, error: errors[row], is_wrong: is_wrong(row) })
         };
         let rows: Vec<RoutedRow> = (0..errors.len()).filter(|&row| !errors[row].is_nan()).filter_map(routed).collect();
         (!rows.is_empty()).then(|| ByExpert::new(tap, &rows))

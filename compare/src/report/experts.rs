@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use layerbisect_dump::Tap;
 use serde::Serialize;
 
+use super::RowKind;
 use crate::spread;
 use crate::words::{count, ranges};
 
@@ -38,6 +39,7 @@ pub struct ExpertRows {
 /// One row that was compared.
 pub(crate) struct RoutedRow {
     pub experts: Vec<usize>,
+    pub kind: Option<RowKind>,
     pub error: f32,
     pub is_wrong: bool,
 }
@@ -96,7 +98,7 @@ fn wrong_experts(rows: &[RoutedRow], experts: usize) -> Vec<usize> {
             [best, next, ..] if gain(best) == gain(next) && is_twin(&left, best, next) => break,
             [best, ..] => best,
         };
-        let by_chance = (count_wrong(&left) as f64 / left.len() as f64).powf(gain(best) as f64);
+        let by_chance = chance_of_a_wrong_row(&left, best).powf(gain(best) as f64);
         if (best.wrong_rows as f64) < WRONG_SHARE * best.rows as f64 || by_chance * experts as f64 > CHANCE {
             break;
         }
@@ -105,6 +107,19 @@ fn wrong_experts(rows: &[RoutedRow], experts: usize) -> Vec<usize> {
     }
     found.sort_unstable();
     if count_wrong(&left) as f64 > (1.0 - COVERED_SHARE) * all_wrong as f64 { Vec::new() } else { found }
+}
+
+/// A picture's rows tend to share their experts, and a wrong mask can spoil them all. So each of a group's wrong rows
+/// is set beside the rows of its own kind. Gives the geometric mean of the shares of those that are wrong.
+fn chance_of_a_wrong_row(rows: &[&RoutedRow], group: &ExpertRows) -> f64 {
+    let kinds = [Some(RowKind::Text), Some(RowKind::Image), Some(RowKind::AfterImage), None];
+    let part_of = |kind| {
+        let of_kind = rows.iter().filter(move |row| row.kind == kind);
+        let wrong = of_kind.clone().filter(|row| row.is_wrong);
+        let own = wrong.clone().filter(|row| row.experts.contains(&group.expert)).count();
+        (wrong.count() as f64 / of_kind.count().max(1) as f64).powf(own as f64 / group.wrong_rows as f64)
+    };
+    kinds.into_iter().map(part_of).product()
 }
 
 /// Whether two experts have the same wrong rows, so that nothing tells which of them is at fault.
@@ -121,6 +136,7 @@ mod tests {
         let pairs = (0..8).flat_map(|a| (0..a).flat_map(move |b| [[a, b]; 2]));
         let row = |(row, pair): (usize, [usize; 2])| RoutedRow {
             experts: pair.into(),
+            kind: None,
             error: 0.0,
             is_wrong: is_wrong(row, &pair),
         };
@@ -138,5 +154,19 @@ mod tests {
         assert!(wrong_among(|_, _| true).is_empty());
         assert!(wrong_among(|row, _| row % 3 == 0).is_empty());
         assert!(wrong_among(|row, _| row == 7).is_empty());
+    }
+
+    #[test]
+    fn an_expert_that_takes_a_whole_picture_is_blamed_only_if_its_text_rows_are_wrong_too() {
+        let blamed = |is_wrong: fn(&RoutedRow) -> bool| {
+            let routed = |row: usize| {
+                let (kind, first) = if row < 40 { (RowKind::Image, 7) } else { (RowKind::AfterImage, 4 + row % 4) };
+                let row = RoutedRow { experts: vec![first, row % 3], kind: Some(kind), error: 0.0, is_wrong: false };
+                RoutedRow { is_wrong: is_wrong(&row), ..row }
+            };
+            wrong_experts(&Vec::from_iter((0..80).map(routed)), 8)
+        };
+        assert!(blamed(|row| row.kind == Some(RowKind::Image)).is_empty());
+        assert_eq!(blamed(|row| row.experts.contains(&7)), [7]);
     }
 }
