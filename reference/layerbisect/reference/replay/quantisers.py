@@ -6,9 +6,12 @@ The K-quants, GPTQ and AWQ search for their levels, so only their own files give
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 _TINY = 1e-12
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -25,6 +28,26 @@ class Quantiser:
 
     def __call__(self, weight: Tensor) -> Tensor:
         return self.rule(weight.float().unflatten(-1, (-1, self.block or weight.shape[-1]))).flatten(-2)
+
+
+class RoundedLookups(TorchFunctionMode):
+    """Rounds the rows that are looked up in an embedding table. The whole table can take gigabytes."""
+
+    def __init__(self, quantiser: Quantiser) -> None:
+        super().__init__()
+        self._quantiser = quantiser
+
+    def around(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self:
+            return forward(*args, **kwargs)
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is functional.embedding:
+            ids, table = args[:2]
+            return self._quantiser(table[ids]).to(table.dtype)
+        return function(*args, **(kwargs or {}))
 
 
 def _on_grid(blocks: Tensor, origin: Tensor | float, step: Tensor, levels: tuple[int, int]) -> Tensor:

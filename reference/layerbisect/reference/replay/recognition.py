@@ -19,7 +19,7 @@ _LEAST_SIZE = 0.85
 
 def recognised(steps: Iterable[Step]) -> tuple[Quantiser, set[Tensor]] | None:
     """The quantiser, and the matrices that show its errors. Engines may give some more bits, or leave them alone."""
-    trials = [trial for trial in map(_Trial, steps) if trial.roles and trial.wanted is not None]
+    trials = [trial for trial in map(_Trial, steps) if trial.wanted is not None]
     if not trials:
         return None
     # A bug hides the rounding least in the step with the least error.
@@ -40,6 +40,12 @@ class _Trial:
                 if self._weights.input_width(weight) and places_of(step.stage.model).of[layer].stack == "text":
                     self.roles[".".join(part for part in name.split(".") if not part.isdigit())].add(weight)
         self.wanted = step.observed() if self.roles else None
+        # A layer may also be given what the text model's other matrices make, such as Gemma's per-layer inputs.
+        model = step.stage.model
+        for name, module in model.decoder.named_modules():
+            weight = getattr(module, "weight", None)
+            if places_of(model).of[module].stack is None and weight is not None and self._weights.input_width(weight):
+                self.roles[f"/{name}"].add(weight)
 
     def all_that_fit(self, quantiser: Quantiser) -> set[Tensor]:
         matrices = {weight for role in self.roles.values() for weight in role}

@@ -12,7 +12,8 @@ from ..._precisions import PRECISIONS
 from ..matrices import quantised
 from ..model import Model
 from .noise import Draw, Noise
-from .quantisers import Quantiser
+from .quantisers import Quantiser, RoundedLookups
+from .stubs import wrapped
 
 _Form = torch.dtype | Draw | Quantiser
 
@@ -36,6 +37,7 @@ class Weights:
         parts = [part for part in model.module.modules() if not isinstance(part, nn.Embedding)]
         owned = {part: [weight for weight in part.parameters(recurse=False) if weight in outside] for part in parts}
         self._linears = {part: weights for part, weights in owned.items() if weights}
+        self._tables = {part: part.weight for part in model.decoder.modules() if isinstance(part, nn.Embedding)}
         self._head = model.head
         self._kept: OrderedDict[tuple[Tensor, _Form], Tensor] = OrderedDict()
         self._kept_bytes = 0
@@ -65,8 +67,12 @@ class Weights:
         for layer in layers:
             self._convert_while_running(layer, self._of_layer[layer], draw, stack)
         for linear, weights in self._linears.items():
-            if self._is_quantised(weights[0], draw) and (with_head or linear is not self._head):
+            is_quantised = self._is_quantised(weights[0], draw) or weights[0] in self.rounded
+            if is_quantised and (with_head or linear is not self._head):
                 self._convert_while_running(linear, weights, draw, stack)
+        for table, weight in self._tables.items():
+            if weight in self.rounded:
+                stack.enter_context(wrapped(table, RoundedLookups(self.rounded[weight]).around))
         stack.enter_context(torch.no_grad())
         if draw:
             stack.enter_context(Noise(draw, self._arithmetic[draw.precision], self._widened))
