@@ -71,6 +71,7 @@ class Trace:
         self.early_reads: set[Read] = set()  # the config keys that are read on the way to the layers
         self.side_inputs: dict[Stack, dict[int, Arguments]] = {}  # of every layer
         self.text_arguments: dict[str, Any] = {}  # of the text model's call for the prompt
+        self._other_reads: dict[Any, set[Read]] = defaultdict(set)  # by each module, outside the step
         self._is_rehearsing = False
         self._running: list[Any] = []
         with Patches(model) as patches:
@@ -103,6 +104,10 @@ class Trace:
         self._with_own_forward = {module for module, function in self.values if function.code.co_name == "forward"}
         self.modules = list(dict.fromkeys([*self.calls, *self.attributes]))  # all that run, wholly or in part
         self.layers = [module for module in self.modules if self.places.layer_of(module) is module]
+        # A projector's step lies within a call that read its keys earlier, such as which layer of the tower to take.
+        for module in self.attributes if not self.layers else ():
+            for read in self._other_reads[module]:
+                self.readers[read].add(module)
 
     def uses(self, change: Change) -> bool:
         """Whether the step reads the attribute of a module that `change` sets."""
@@ -169,6 +174,8 @@ class Trace:
             self.early_reads.add(read)
         elif self._running and self._is_inside():
             self.readers[read].add(self._running[-1])
+        elif self._running:
+            self._other_reads[self._running[-1]].add(read)
 
     def note(self, function: Function, label: str, value: Any) -> None:
         module = self._running[-1] if self._running else None

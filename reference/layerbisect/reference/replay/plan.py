@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from .trace import Label, Trace
 
@@ -13,6 +14,7 @@ class Plan:
     given: frozenset[str]  # the taps at which the port's tensors go in
     layers: frozenset[str]  # that the output is computed by, each named by its output's tap
     also_running: frozenset[str] = frozenset()  # for what the model reads off their caches
+    at_hand: frozenset[str] = frozenset()  # outputs of the tower that only a mistake may read in place of a given one
 
     @property
     def tap(self) -> str:
@@ -49,7 +51,10 @@ def plans(
     if any(map(is_of_pictures, [to, *layers, *given])) and "vision.embed" not in given and is_dumped("pixels"):
         reaches_pixels = "vision.layer.0.out" in layers or to == "vision.embed" or "vision.embed" not in order
         given |= {"pixels"} if reaches_pixels else set()
-    plan = Plan(to, decode, frozenset(given), frozenset(layers))
+    tower = [tap for tap in order if tap.startswith("vision.layer.") and tap.endswith(".out")]
+    neighbours = {tap for pair in pairwise(tower) if given.intersection(pair) for tap in pair} - given - layers
+    at_hand = frozenset() if to.startswith("vision.") else frozenset(filter(is_dumped, neighbours))
+    plan = Plan(to, decode, frozenset(given), frozenset(layers), at_hand=at_hand)
     yield plan
     yield replace(plan, also_running=frozenset(["layer.0.out"]))
     firsts = [_needs(first, decode, trace, lambda _: True)[1] for first in first_of_each_kind]

@@ -90,7 +90,8 @@ class _Replay:
         self.start = plan.start(stage.trace)
         self.calls = Calls(stage.model, self._prompt(), stack, all_logits=self.ends_in_head)
         self.points = points(self.calls)
-        self.feeders = {tap: self._feeder(tap, point) for tap, point in self.points.items() if tap in plan.given}
+        fed = plan.given | plan.at_hand
+        self.feeders = {tap: self._feeder(tap, point) for tap, point in self.points.items() if tap in fed}
         self.caught: list[Tensor] = []
         self.has_passed_end = False  # in the running call
 
