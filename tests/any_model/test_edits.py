@@ -229,6 +229,9 @@ def positions_stored_by_token(port):
         ("qwen2_vl", merger_takes_channels_first, "merged-patches-regrouped", None),
         ("qwen2_vl", tower_rope_in_raster_order, "axes-reshaped:/", None),
         ("qwen2_vl", positions_stored_by_token, "positions-by-token", None),
+        ("qwen2_vl", REPORTED["image-takes-one-position"], "positions-after-picture", None),
+        ("mamba2", REPORTED["scan-groups-tiled"], "repeat-tiled", None),
+        ("bloom", REPORTED["alibi-sign-flipped"], "input-negated", None),
     ],
 )
 def test_an_edit_computes_what_its_bug_does(edited, model, patch, start, value):

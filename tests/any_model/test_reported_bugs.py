@@ -67,6 +67,26 @@ def test_an_edit_reproduces_the_bug_of_its_kind(model, patch, kind, tmp_path):
     assert [cause["id"] for cause in result.answer.causes] == [kind] and result.is_named()
 
 
+@pytest.mark.parametrize("layer", [-1, -3])
+def test_the_projector_may_read_another_layer_of_the_tower(layer, tmp_path):
+    def patch(port):
+        port.set(port.model.config, "vision_feature_layer", layer)
+
+    result = scored(Bug("bug", "model", "llava", "", "", False, patch), "bf16", tmp_path)
+    [cause] = result.answer.causes
+    assert cause["reproduce"][-1] == f"config-value:vision_feature_layer={layer}" and result.is_named()
+
+
+def test_per_layer_inputs_are_rounded_by_the_ports_quantiser(tmp_path):
+    """Their noise would hide this bug at 4 bits."""
+
+    def pictures_see_themselves(port):
+        port.set(port.config, "use_bidirectional_attention", "vision")
+
+    result = scored(Bug("bug", "model", "gemma4", "", "", False, pictures_see_themselves), "q4", tmp_path)
+    assert [cause["id"] for cause in result.answer.causes] == ["mask-pictures"] and result.is_named()
+
+
 def test_frequencies_that_follow_no_formula_are_fitted(tmp_path):
     wanted = []
 

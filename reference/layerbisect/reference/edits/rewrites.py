@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from types import CodeType
 from typing import Any
 
@@ -40,10 +41,17 @@ class Traced:
         self, offers: Offers, wording: Wording, node: Any, *more: str, parameter: Parameter = None, **fields: Any
     ) -> None:
         """Offers an edit at `node`. In its key, a file other than that of the module's class is named."""
+        self.offer_together(offers, wording, [node], *more, parameter=parameter, **fields)
+
+    def offer_together(
+        self, offers: Offers, wording: Wording, nodes: list[Any], *more: str, parameter: Parameter = None, **fields: Any
+    ) -> None:
+        """Offers one edit that is made at each of `nodes`."""
         file = self.function.file
         named = "" if file in files_of(self.module)[:1] else f"{file.stem}/"
-        detail, source = ":".join(["", named + label_of(node), *more]), self.function.source(node)
-        offers.add(wording, self.module, detail, parameter, source, None, **{"code": quoted(node)} | fields)
+        detail, source = ":".join(["", named + "+".join(map(label_of, nodes)), *more]), self.function.source(nodes[0])
+        code = " and ".join(map(quoted, nodes))
+        offers.add(wording, self.module, detail, parameter, source, None, **{"code": code} | fields)
 
 
 def traced_functions(trace: Trace) -> Iterator[Traced]:
@@ -53,18 +61,18 @@ def traced_functions(trace: Trace) -> Iterator[Traced]:
 
 
 def rewrite(patches: Patches, fault: Fault, plan: Callable[[Function, Any, str], Rewrite | None]) -> None:
-    """Makes a fault whose target is MODULE:LABEL[:MORE]. `plan` gives None if it doesn't apply to the labelled node."""
+    """Makes a fault whose target is MODULE:LABEL[+LABEL][:MORE]. `plan` gives None if it doesn't suit a node."""
     name, _, rest = fault.target.partition(":")
     where, _, more = rest.partition(":")
-    stem, _, label = where.rpartition("/")
-    is_made = False
-    for module in patches.places.find(fault, name):
+    stem, _, labels = where.rpartition("/")
+    made = set()
+    for module, label in product(patches.places.find(fault, name), labels.split("+")):
         files = [file for file in files_of(module) if not stem or file.stem == stem][:1]
         for function in (function for file in files for function in file.functions if label in function.nodes):
             if planned := plan(function, function.nodes[label], more):
                 patches.part(_Rewrites).add(module, function, planned)
-                is_made = True
-    if not is_made:
+                made.add(label)
+    if made != set(labels.split("+")):
         raise fault.error(
             f"the source of {name!r} has nothing of that kind at {where!r}; "
             "line numbers hold for one version of transformers"

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import re
+from collections import defaultdict
 from typing import Any
 
 from ..code import Function, helper_call, label_of
@@ -34,6 +35,20 @@ def offer(offers: Offers) -> None:
                     _offer_call(offers, traced, node)
             elif is_float(value) and _is_slice(node) and getattr(traced.value(node.value), "shape", 0) != value.shape:
                 traced.offer(offers, _OTHER_END, node)
+        _offer_twins(offers, traced)
+
+
+def _offer_twins(offers: Offers, traced: Traced) -> None:
+    """Tensors that are multiplied together are moved alike, so a mistake in just one of them explains nothing."""
+    alike = defaultdict(list)
+    for label, value in traced.values.items():
+        node = traced.function.nodes[label]
+        if is_float(value) and isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            alike[called(node), value.shape, *map(ast.dump, node.args)].append(node)
+    for (name, *_), nodes in alike.items():
+        if len(nodes) > 1 and name in (*_MOVES_AXES, "repeat_interleave"):
+            with offers.rare():
+                traced.offer_together(offers, _RESHAPED if name in _MOVES_AXES else _TILED, nodes)
 
 
 def _offer_call(offers: Offers, traced: Traced, node: ast.Call) -> None:

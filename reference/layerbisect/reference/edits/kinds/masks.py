@@ -17,7 +17,7 @@ from ..rehearsal import keep_whole_cache
 from .attention import edit_calls
 
 _FIX = "Give {site} the mask that the model gives this layer."
-_RANK = Plainness.LINE + 4
+_RANK = Plainness.CONFIG + 6  # what a row sees says more than any of the lines that make its mask
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ _MASKS = [
     ),
 ]
 _PICTURES = Wording("mask-pictures", _RANK + 1, "lets the image rows see one another in {site} ({value})", _FIX)
-_REACHES = ("each-picture", "all-pictures")
+_REACHES = ("each-picture", "all-pictures", "each-picture-within-the-window")
 
 
 def offer(offers: Offers) -> None:
@@ -92,7 +92,7 @@ def offer(offers: Offers) -> None:
             elif _changes(mask, call) and (mask is not _NO_WINDOW or call.is_causal):
                 offers.add(mask.wording, module)
         if is_text and not offers.is_decoding and model.family.placeholder_ids() and model.language is model.module:
-            offers.add(_PICTURES, module, "", Choice(_REACHES))
+            offers.add(_PICTURES, module, "", Choice(_REACHES if _changes(_NO_WINDOW, call) else _REACHES[:2]))
 
 
 def _changes(mask: _Mask, call: AttentionCall) -> bool:
@@ -116,7 +116,8 @@ def _change(mask: _Mask, patches: Patches, fault: Fault) -> None:
 
 
 def _open_pictures(patches: Patches, fault: Fault) -> None:
-    joins_pictures, pictures = fault.choice(_REACHES) == _REACHES[1], torch.zeros(0)
+    joins_pictures, keeps_window = (fault.choice(_REACHES) == reach for reach in _REACHES[1:])
+    pictures = torch.zeros(0)
 
     def number_pictures(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Each row gets its picture's number, or 0 if it is text."""
@@ -130,6 +131,7 @@ def _open_pictures(patches: Patches, fault: Fault) -> None:
         if len(pictures) != call.key.shape[2]:
             return call
         together = (pictures[:, None] == pictures) & (pictures > 0)
+        together = together.triu() if keeps_window else together
         return _showing(call, call.visible() | together.to(call.key.device))
 
     patches.wrap(patches.model.module, number_pictures)

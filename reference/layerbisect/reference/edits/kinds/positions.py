@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..edit import Choice, Fault, Offset, Parameter, Plainness, Rows, Scale, scale_around
 from ..offers import Offers, Wording
@@ -39,10 +40,40 @@ def _by_token(positions: Tensor, _: None) -> Tensor:
     return positions.movedim(0, -1).reshape(positions.shape)
 
 
-def _text_on_first_axis(positions: Tensor, _: None) -> Tensor:
+def _is_image(positions: Tensor) -> Tensor:
     is_image = (positions != positions[:1]).any(0)
     is_image[..., :-1] |= is_image[..., 1:].clone()  # a picture's first patch has the same position on all axes
-    return torch.cat([positions[:1], positions[1:] * is_image])
+    return is_image
+
+
+def _text_on_first_axis(positions: Tensor, _: None) -> Tensor:
+    return torch.cat([positions[:1], positions[1:] * _is_image(positions)])
+
+
+def _is_decode_step(positions: Tensor) -> bool:
+    return bool(positions.min() > 0)
+
+
+_SPANS = ("one", "height", "width", "rows")
+
+
+@dataclass
+class _AfterPictures:
+    """Moves all that follows a picture, as if it took another number of positions than its longest axis has."""
+
+    shift: int = 0
+
+    def __call__(self, positions: Tensor, span: str) -> Tensor:
+        if _is_decode_step(positions):
+            return positions + self.shift
+        moved = positions.clone()
+        edges = functional.pad(_is_image(positions)[0].int(), (1, 1)).diff().nonzero()
+        for start, end in edges.view(-1, 2).tolist():
+            picture = positions[..., start:end].flatten(1)
+            sizes = (picture.amax(1) - picture.amin(1) + 1).tolist()
+            moved[..., end:] += dict(zip(_SPANS, (1, *sizes[-2:], end - start), strict=True))[span] - max(sizes)
+        self.shift = int((moved - positions)[0, 0, -1])
+        return moved
 
 
 @dataclass
@@ -53,7 +84,7 @@ class _AfterPrompt:
     shift: int = 0
 
     def __call__(self, positions: Tensor, _: None) -> Tensor:
-        if positions.min() > 0:
+        if _is_decode_step(positions):
             return positions + self.shift
         self.shift = self.start(positions.shape[-1]) - int(positions.max()) - 1
         return positions
@@ -85,6 +116,13 @@ _RULES = [
     ),
     _rule("by-token", "reads positions axis by axis that are stored token by token, in {site}", None, _by_token, True),
     _rule("first-axis", "gives text a position on the first axis alone in {site}", None, _text_on_first_axis, True),
+    _rule(
+        "after-picture",
+        "lets a picture take another number of positions in {site} ({value})",
+        Choice(_SPANS),
+        _AfterPictures(),
+        True,
+    ),
 ]
 _LAYOUT = Wording(
     "rope-table-layout",
@@ -121,7 +159,8 @@ def fault_that_gives(model: Any, expected: Tensor, found: Tensor, prompt_rows: i
     first = int((expected != found).any(0).int().argmax())
     right, wrong, rules = int(expected[0, first]), int(found[0, first]), _rules_of_rope(model)
     calls = expected[:, None].tensor_split(list(range(prompt_rows, expected.shape[1])), -1)
-    guesses: list[tuple[_Rule, int | None]] = [(rule, None) for rule in rules if rule.parameter is None]
+    guesses: list[tuple[_Rule, int | str | None]] = [(rule, None) for rule in rules if rule.parameter is None]
+    guesses += [(rule, name) for rule in rules if isinstance(rule.parameter, Choice) for name in rule.parameter.names]
     if first < prompt_rows:  # a count that starts with the decode steps would hold for this prompt alone
         guesses += [(rule, rows) for rule in rules if rule.parameter == Rows() for rows in (right, wrong) if rows > 0]
     for rule, value in guesses:
@@ -148,9 +187,11 @@ def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{
 
 
 def _move(rule: _Rule, patches: Patches, fault: Fault) -> None:
-    value: float | None = None
+    value: float | str | None = None
     if rule.parameter is None:
         fault.no_value()
+    elif isinstance(rule.parameter, Choice):
+        value = fault.choice(rule.parameter.names)
     elif isinstance(rule.parameter, Scale):
         value = fault.number()
     else:
