@@ -116,8 +116,8 @@ def _change(mask: _Mask, patches: Patches, fault: Fault) -> None:
 
 
 def _open_pictures(patches: Patches, fault: Fault) -> None:
-    joins_pictures, keeps_window = (fault.choice(_REACHES) == reach for reach in _REACHES[1:])
-    pictures = torch.zeros(0)
+    reach, pictures = fault.choice(_REACHES), torch.zeros(0)
+    joins_pictures, keeps_window = reach == _REACHES[1], reach == _REACHES[2]
 
     def number_pictures(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Each row gets its picture's number, or 0 if it is text."""

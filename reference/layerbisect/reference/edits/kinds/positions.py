@@ -17,6 +17,7 @@ from ..places import is_position_table
 from ..rotaries import AroundRotary, rotaries, with_positions, wrap_rotaries
 
 _FIX = "Give {site} the positions that the model uses. They may be right in the dump, and wrong where they are used."
+_OF_DECODING = "decode-positions-"
 
 
 @dataclass(frozen=True)
@@ -50,49 +51,42 @@ def _text_on_first_axis(positions: Tensor, _: None) -> Tensor:
     return torch.cat([positions[:1], positions[1:] * _is_image(positions)])
 
 
-def _is_decode_step(positions: Tensor) -> bool:
-    return bool(positions.min() > 0)
+@dataclass
+class _Carried:
+    """A mistake that the decode steps go on from. `in_prompt` gives the prompt's positions, and the steps' shift."""
+
+    in_prompt: Callable[[Tensor, Any], tuple[Tensor, int]]
+    shift: int = 0
+
+    def __call__(self, positions: Tensor, value: Any) -> Tensor:
+        if positions.min() > 0:
+            return positions + self.shift
+        moved, self.shift = self.in_prompt(positions, value)
+        return moved
 
 
 _SPANS = ("one", "height", "width", "rows")
 
 
-@dataclass
-class _AfterPictures:
+def _after_pictures(positions: Tensor, span: str) -> tuple[Tensor, int]:
     """Moves all that follows a picture, as if it took another number of positions than its longest axis has."""
-
-    shift: int = 0
-
-    def __call__(self, positions: Tensor, span: str) -> Tensor:
-        if _is_decode_step(positions):
-            return positions + self.shift
-        moved = positions.clone()
-        edges = functional.pad(_is_image(positions)[0].int(), (1, 1)).diff().nonzero()
-        for start, end in edges.view(-1, 2).tolist():
-            picture = positions[..., start:end].flatten(1)
-            sizes = (picture.amax(1) - picture.amin(1) + 1).tolist()
-            moved[..., end:] += dict(zip(_SPANS, (1, *sizes[-2:], end - start), strict=True))[span] - max(sizes)
-        self.shift = int((moved - positions)[0, 0, -1])
-        return moved
-
-
-@dataclass
-class _AfterPrompt:
-    """Moves the positions of decode steps, so that they go on from `start(rows of the prompt)`."""
-
-    start: Callable[[int], int]
-    shift: int = 0
-
-    def __call__(self, positions: Tensor, _: None) -> Tensor:
-        if _is_decode_step(positions):
-            return positions + self.shift
-        self.shift = self.start(positions.shape[-1]) - int(positions.max()) - 1
-        return positions
+    moved = positions.clone()
+    edges = functional.pad(_is_image(positions)[0].int(), (1, 1)).diff().nonzero()
+    for start, end in edges.view(-1, 2).tolist():
+        picture = positions[..., start:end].flatten(1)
+        sizes = (picture.amax(1) - picture.amin(1) + 1).tolist()
+        moved[..., end:] += dict(zip(_SPANS, (1, *sizes[-2:], end - start), strict=True))[span] - max(sizes)
+    return moved, int((moved - positions)[0, 0, -1])
 
 
 def _in_decoding(kind: str, what: str, start: Callable[[int], int], needs_planes: bool = False) -> _Rule:
-    wording = Wording(f"decode-positions-{kind}", Plainness.MODULE + 4, what, _FIX)
-    return _Rule(wording, None, _AfterPrompt(start), needs_planes)
+    """Moves the positions of decode steps, so that they go on from `start(rows of the prompt)`."""
+
+    def in_prompt(positions: Tensor, _: None) -> tuple[Tensor, int]:
+        return positions, start(positions.shape[-1]) - int(positions.max()) - 1
+
+    wording = Wording(f"{_OF_DECODING}{kind}", Plainness.MODULE + 4, what, _FIX)
+    return _Rule(wording, None, _Carried(in_prompt), needs_planes)
 
 
 _SCALED = _rule("scaled", "multiplies the positions by {value} in {site}", scale_around(1.0, 0.25, 0.125), torch.mul)
@@ -120,7 +114,7 @@ _RULES = [
         "after-picture",
         "lets a picture take another number of positions in {site} ({value})",
         Choice(_SPANS),
-        _AfterPictures(),
+        _Carried(_after_pictures),
         True,
     ),
 ]
@@ -180,7 +174,7 @@ def _rules_of_rope(model: Any) -> list[_Rule]:
 
 def _offer_rules(offers: Offers, module: Any, rules: list[_Rule], site: str = "{site}") -> None:
     for rule in rules:
-        if isinstance(rule.move, _AfterPrompt) and not offers.is_decoding:
+        if rule.wording.kind.startswith(_OF_DECODING) and not offers.is_decoding:
             continue
         what, fix = (text.replace("{site}", site) for text in (rule.wording.what, rule.wording.fix))
         offers.add(replace(rule.wording, what=what, fix=fix), module, "", rule.parameter)
