@@ -65,7 +65,8 @@ Prompt read_inputs(const Options &options, const llama_model *model) {
     const auto ids = read_ids(options, model, "ids.i32");
     require(!ids.empty(), options.inputs_from + ": has no ids.i32; --inputs-from wants a dump of reference or probe");
     const auto positions = read_tap<llama_pos>(options, "positions.i32", 3 * ids.size());
-    const bool has_picture = !read_tap<float>(options, "pooled.f32").empty();
+    const bool has_picture = std::count(ids.begin(), ids.end(), find_placeholder(options, model)) > 0 ||
+                             !read_tap<float>(options, "pooled.f32").empty();
     const llama_token image_id = has_picture ? placeholder(options, model) : LLAMA_TOKEN_NULL;
     const auto sets =
         read_image_rows(options, model, static_cast<size_t>(std::count(ids.begin(), ids.end(), image_id)));

@@ -90,13 +90,19 @@ mtmd::input_chunks_ptr split_at_pictures(const Options &options, const std::stri
 
 }  // namespace
 
-llama_token placeholder(const Options &options, const llama_model *model) {
+llama_token find_placeholder(const Options &options, const llama_model *model) {
     std::vector<std::string> names = {"<|image_pad|>", "<image_soft_token>", "<image>"};
     if (!options.image_token.empty()) names = {options.image_token};
     for (const std::string &name : names) {
         if (const auto ids = ids_of(model, name, false); ids.size() == 1) return ids[0];
     }
-    throw std::runtime_error("--image-token wants the text of the one token that image rows replace");
+    return LLAMA_TOKEN_NULL;
+}
+
+llama_token placeholder(const Options &options, const llama_model *model) {
+    const llama_token id = find_placeholder(options, model);
+    require(id != LLAMA_TOKEN_NULL, "--image-token wants the text of the one token that image rows replace");
+    return id;
 }
 
 std::string metadata(const llama_model *model, const std::string &key) {

@@ -37,6 +37,8 @@ struct Prompt {
 Prompt tokenize(const Options &options, const llama_model *model, mtmd_context *vision);
 
 // llama.cpp gives image rows no id, but the reference's `ids` hold a placeholder for each.
+// The first of these gives LLAMA_TOKEN_NULL for a model that has none, and the second refuses it.
+llama_token find_placeholder(const Options &options, const llama_model *model);
 llama_token placeholder(const Options &options, const llama_model *model);
 
 // Empty if the model's file has no such key.

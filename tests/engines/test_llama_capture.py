@@ -56,6 +56,15 @@ def test_every_text_tap_in_micro_batches(tmp_path, llama_cpp, family):
 
 @pytest.mark.real
 @pytest.mark.engine
+def test_a_picture_without_its_rows_is_not_run_as_text(tmp_path, llama_cpp):
+    reference(MODELS / "qwen3_vl", "--taps", "ids,layer.*.out", "--floor", "none", "--dump", ref := tmp_path / "ref")
+    model = write_model(MODELS / "qwen3_vl", tmp_path / "model.gguf")
+    refusal = llama_capture(model, "--inputs-from", ref, "--dump", tmp_path / "ours", expect=2)
+    assert "has no pooled.f32" in refusal.stderr
+
+
+@pytest.mark.real
+@pytest.mark.engine
 def test_the_routes_of_a_mixture(tmp_path, llama_cpp):
     checkpoint, ref, ours = shrink(Architecture("mixtral"), tmp_path / "model"), tmp_path / "ref", tmp_path / "ours"
     reference(checkpoint, "--decode", 3, "--floor", "f16", "--dump", ref)
