@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from . import helpers
-from .code import Function, files_of, label_of
+from .code import Function, blocks_in, files_of, label_of
 from .edit import Fault, Parameter
 from .offers import Offers, Wording
 from .patches import Patches
@@ -36,6 +36,12 @@ class Traced:
 
     def value(self, node: ast.AST) -> Any:
         return self.values.get(label_of(node))
+
+    def statements(self) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
+        """Each that ran, with those that ran after it in its block."""
+        for block in blocks_in(self.function.tree):
+            ran = [statement for statement in block if label_of(statement) in self.values]
+            yield from ((statement, ran[index + 1 :]) for index, statement in enumerate(ran))
 
     def offer(
         self, offers: Offers, wording: Wording, node: Any, *more: str, parameter: Parameter = None, **fields: Any

@@ -32,11 +32,9 @@ def offer(offers: Offers) -> None:
                 arguments = [product.left for product in getattr(other, "args", [])]
                 if all(is_float(traced.value(argument)) for argument in arguments):
                     traced.offer(offers, _REGROUPED, node, str(number), other=quoted(other))
-        for block in blocks_in(traced.function.tree):
-            ran = [statement for statement in block if label_of(statement) in traced.values]
-            for index, statement in enumerate(ran):
-                if isinstance(statement, ast.Assign) and _is_binary(statement.value, ast.Mult):
-                    _offer_delays(offers, traced, statement, ran[index + 1 :])
+        for statement, following in traced.statements():
+            if isinstance(statement, ast.Assign) and _is_binary(statement.value, ast.Mult):
+                _offer_delays(offers, traced, statement, following)
 
 
 def _is_binary(node: Any, operator: type[ast.operator]) -> bool:

@@ -39,13 +39,11 @@ _MAX_DELAYS = 3
 
 def offer(offers: Offers) -> None:
     for traced in traced_functions(offers.trace):
-        for block in blocks_in(traced.function.tree):
-            ran = [statement for statement in block if label_of(statement) in traced.values]
-            for index, statement in enumerate(ran):
-                _offer_statement(offers, traced, statement)
-                inner = _unwrapped(statement)
-                for later in _could_come_first(traced, inner, ran[index + 1 :])[:_MAX_DELAYS]:
-                    traced.offer(offers, _DELAY, statement, label_of(later), code=quoted(inner), later=quoted(later))
+        for statement, following in traced.statements():
+            _offer_statement(offers, traced, statement)
+            inner = _unwrapped(statement)
+            for later in _could_come_first(traced, inner, following)[:_MAX_DELAYS]:
+                traced.offer(offers, _DELAY, statement, label_of(later), code=quoted(inner), later=quoted(later))
 
 
 def _unwrapped(statement: ast.stmt) -> ast.stmt:
