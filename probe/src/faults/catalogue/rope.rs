@@ -1,4 +1,5 @@
 use layerbisect_dump::Precision::{Bf16, F32};
+use tch::Tensor;
 
 use crate::faults::{Edit, Fault, Scale, Setting, Values, needs};
 use crate::layers::{DecoderLayer, Pairing, RopeScaling, RopeSpec};
@@ -11,8 +12,8 @@ pub const FAULTS: &[Fault] = &[
         fix: "Pair channel i with i + d/2 (NeoX style), or permute the rows of the q and k weights to suit your rope.",
         needs: needs::ANY,
         values: Values::None,
-        forms: &[],
-        edit: Edit::Layer(|layer, _| edit_rope(layer, |rope| rope.pairing = Pairing::Neighbours)),
+        forms: &["in-the-rope", "in-the-matrices"],
+        edit: Edit::Layer(pair_neighbours),
     },
     Fault {
         id: "rope-theta",
@@ -101,6 +102,17 @@ fn rope_of(model: &Model) -> Option<&RopeSpec> {
 
 fn edit_rope(layer: &mut DecoderLayer, edit: impl FnOnce(&mut RopeSpec)) -> Option<()> {
     layer.attention()?.rope.as_mut().map(|rope| rope.edit(edit))
+}
+
+/// A converter that permutes the matrices of q and k does the same, except that it may leave their biases in place.
+fn pair_neighbours(layer: &mut DecoderLayer, setting: Setting) -> Option<()> {
+    let attention = layer.attention()?;
+    let pairs = attention.spec.head_dim / 2;
+    for matrix in [&mut attention.q, &mut attention.k].into_iter().filter(|_| setting.form == "in-the-matrices") {
+        let interleaved = move |bias: Tensor| bias.reshape([-1, 2, pairs]).transpose(1, 2).flatten(0, -1);
+        matrix.bias = matrix.bias.as_ref().map(|bias| bias.derive(interleaved));
+    }
+    edit_rope(layer, |rope| rope.pairing = Pairing::Neighbours)
 }
 
 fn turn_whole_head(layer: &mut DecoderLayer, setting: Setting) -> Option<()> {
