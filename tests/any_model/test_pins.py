@@ -34,6 +34,21 @@ def test_wrong_softmax_sums_are_pinned_to_the_heads(tiny, tmp_path):
     assert step["site"] == "self_attn.o_proj" and step["shape"].startswith("each head of each row")
 
 
+def test_a_wrong_kernel_of_all_norms_is_pinned_to_them(tiny, tmp_path):
+    subject = tiny("mistral")
+    model = subject.load()
+
+    def from_even_channels(_, args, rows):
+        squares = args[0].float().square()
+        return (rows * (squares.mean(-1, keepdim=True) / squares[..., ::2].mean(-1, keepdim=True)).sqrt()).to(rows)
+
+    layer = model.model.layers[1]
+    for norm in (layer.input_layernorm, layer.post_attention_layernorm):
+        norm.register_forward_hook(from_even_channels)
+    step = subject.unnamed_step(model, tmp_path)
+    assert step["site"] == "input_layernorm" and "and of the layer's other norms has its own scale" in step["shape"]
+
+
 def test_a_stray_bias_is_pinned_to_its_matrix(tiny, tmp_path):
     subject = tiny("mistral")
     model = subject.load()

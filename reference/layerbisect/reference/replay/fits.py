@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -32,6 +32,20 @@ class Spot:
         if self.argument is None:
             return Site(module).hook(visit)
         return module.register_forward_pre_hook(before, with_kwargs=True)
+
+
+@dataclass(frozen=True)
+class NormsSpot(Spot):
+    """The outputs of several norms, for which a port has one kernel. `module` is the first of them."""
+
+    others: tuple[Any, ...] = ()
+
+    @contextmanager
+    def hook(self, visit: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for norm in (self.module, *self.others):
+                stack.enter_context(Site(norm).hook(visit))
+            yield
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from ..edits.places import is_norm, places_of
 from ..errors import InputError
 from .channel import Message
 from .directions import best_directions
-from .fits import BlockGains, ChannelGains, ChannelOffsets, Fit, RowGains, Spot
+from .fits import BlockGains, ChannelGains, ChannelOffsets, Fit, NormsSpot, RowGains, Spot
 from .keys import KeyGains
 from .optimiser import GLANCE, THOROUGH, Optimiser
 from .origin import find_origin
@@ -75,7 +75,18 @@ class GainFitter:
             "channel_offsets": self._offsets,
             "row_gains": self._row_gains,
         }
-        return (fit for spot, tensors in self._passing().items() for fit in fits[pattern](spot, tensors))
+        passing = self._passing()
+        passing |= self._norms_together(passing) if pattern == "row_gains" else {}
+        return (fit for spot, tensors in passing.items() for fit in fits[pattern](spot, tensors))
+
+    def _norms_together(self, passing: dict[Spot, list[Tensor]]) -> dict[Spot, list[Tensor]]:
+        """Those of the residual stream. Where their kernel is wrong, no one of them explains the step."""
+        parent, layers = places_of(self._step.stage.model).parent, self._step.modules()
+        norms = [spot for spot in passing if is_norm(spot.module) and parent.get(spot.module) in layers]
+        if len(norms) < 2:
+            return {}
+        first, *others = (spot.module for spot in norms)
+        return {NormsSpot(first, None, tuple(others)): [tensor for spot in norms for tensor in passing[spot]]}
 
     def _passing(self) -> dict[Spot, list[Tensor]]:
         """The tensors that pass each matrix and norm of the step, in the order in which they run."""
@@ -122,7 +133,8 @@ class GainFitter:
         parent = places_of(self._step.stage.model).parent.get(spot.module)
         width, head = tensors[0].shape[-1], head_width(parent)
         if spot.argument is None:
-            size, part = width, "each row's output of {site}"
+            others = " and of the layer's other norms" if isinstance(spot, NormsSpot) else ""
+            size, part = width, "each row's output of {site}" + others
         elif not isinstance(spot.module, nn.Linear | Conv1D):
             size, part = 1, "the weight of each expert that a row takes in {site}"
         elif head and width % head == 0:
