@@ -5,6 +5,7 @@ Rounding errors are as good as random, so no bug and no other quantiser makes th
 
 from collections import defaultdict
 from collections.abc import Iterable
+from statistics import median_high, median_low
 
 from torch import Tensor
 
@@ -13,8 +14,10 @@ from .quantisers import QUANTISERS, Quantiser
 from .run import Mistakes
 from .steps import Step
 
-# A like quantiser makes a share of the same errors, and the right one all of them.
+# A like quantiser makes about half of the same errors, and the right one all of them. A bug may enlarge them.
 _LEAST_SIZE = 0.85
+_SPREAD = 0.25
+_TESTED_STEPS = 5
 
 
 def recognised(steps: Iterable[Step]) -> tuple[Quantiser, set[Tensor]] | None:
@@ -23,11 +26,23 @@ def recognised(steps: Iterable[Step]) -> tuple[Quantiser, set[Tensor]] | None:
     if not trials:
         return None
     # A bug hides the rounding least in the step with the least error.
-    quietest = min(trials, key=lambda trial: trial.loss(None, set()))
+    quietest, *others = sorted(trials, key=lambda trial: trial.loss(None, set()))
     quantiser = min(QUANTISERS, key=lambda quantiser: quietest.loss(quantiser, quietest.all_that_fit(quantiser)))
-    if quietest.size(quantiser, quietest.showing(quantiser)) < _LEAST_SIZE:
+    showing = quietest.showing(quantiser)
+    # The best of so many choices can fit one step by chance, so the same matrices of the next steps must fit too.
+    names = [name for name, role in quietest.roles.items() if role & showing]
+    alike = [(trial, trial.named(names) & trial.all_that_fit(quantiser)) for trial in others]
+    tests = [(trial, matrices) for trial, matrices in alike if matrices - showing][:_TESTED_STEPS]
+    if not _has_its_errors(quantiser, [(quietest, showing)]) or (tests and not _has_its_errors(quantiser, tests)):
         return None
     return quantiser, {weight for trial in trials for weight in trial.showing(quantiser)}
+
+
+def _has_its_errors(quantiser: Quantiser, tests: list[tuple["_Trial", set[Tensor]]]) -> bool:
+    """In most of these steps, and at the same size. Errors that fit by chance have any size."""
+    sizes = [trial.size(quantiser, matrices) for trial, matrices in tests]
+    typical = median_high(sizes)
+    return typical >= _LEAST_SIZE and median_low(abs(size / typical - 1) for size in sizes) <= _SPREAD
 
 
 class _Trial:
@@ -47,9 +62,11 @@ class _Trial:
             if places_of(model).of[module].stack is None and weight is not None and self._weights.input_width(weight):
                 self.roles[f"/{name}"].add(weight)
 
+    def named(self, roles: Iterable[str]) -> set[Tensor]:
+        return {weight for name in roles for weight in self.roles.get(name, ())}
+
     def all_that_fit(self, quantiser: Quantiser) -> set[Tensor]:
-        matrices = {weight for role in self.roles.values() for weight in role}
-        return {weight for weight in matrices if quantiser.fits(self._weights.input_width(weight))}
+        return {weight for weight in self.named(self.roles) if quantiser.fits(self._weights.input_width(weight))}
 
     def showing(self, quantiser: Quantiser) -> set[Tensor]:
         """The matrices whose rounding brings the replay nearer to the port."""
