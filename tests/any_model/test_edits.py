@@ -25,7 +25,7 @@ class Edited:
         subject = Subject(model_type, folder, seed=1)
         self.request, self.port = subject.request, subject.load()
         self.model = Session(find_checkpoint(subject.checkpoint, with_code=False), Options()).model
-        offered = derive(self.model, self.run, lambda: True, False, {})
+        offered = derive(self.model, self.run, lambda: True, False)
         for stack in ("text", "tower")[: 1 + bool(self.model.tower)]:
             offered += derive_early(self.model, stack, self.run, False)
         self.edits = [edit for edit, _ in offered]
@@ -232,6 +232,10 @@ def positions_stored_by_token(port):
         ("qwen2_vl", REPORTED["image-takes-one-position"], "positions-after-picture", None),
         ("mamba2", REPORTED["scan-groups-tiled"], "repeat-tiled", None),
         ("bloom", REPORTED["alibi-sign-flipped"], "input-negated", None),
+        ("deepseek_v2", REPORTED["global-expert-ids-dropped"], "experts-dropped", None),
+        ("qwen2_moe", REPORTED["top-k-misses-last-experts"], "experts-never-chosen", None),
+        ("minimax_m2", REPORTED["sigmoid-kernel-weighs-by-softmax"], "routing-from-chosen-logits", None),
+        ("llava", REPORTED["image-rows-after-text"], "image-rows-placed", None),
     ],
 )
 def test_an_edit_computes_what_its_bug_does(edited, model, patch, start, value):

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,6 @@ from .kinds.user import user_edit
 from .offers import Offers
 from .patches import Patches
 from .trace import Trace
-from .trials import without_failing_values
 
 __all__ = [
     "Choice",
@@ -38,30 +37,15 @@ _Found = tuple[Edit, frozenset[int]]
 _IN_DECODING = "decode"  # before the key of any other edit
 
 
-def derive(
-    model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool, known: dict[Fault, bool]
-) -> list[_Found]:
-    """Each edit that can act in a step, with the step's layers in which it can.
+def derive(model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool) -> list[_Found]:
+    """Each edit that can act in a step, with the step's layers in which it can. Some make the model's code fail.
 
-    `run` replays the step, and `is_inside` says whether it is now between the step's taps. The first and last replays
-    are healthy. Those between try out a few edits, and may end in an exception. Whether each ran is kept in `known`,
-    which steps of one kind may share.
+    `run` replays the healthy step, and `is_inside` says whether it is now between the step's taps.
     """
-
-    def runs(fault: Fault) -> bool:
-        if (anywhere := replace(fault, layers=None)) not in known:
-            known[anywhere] = False
-            with suppress(Exception), applied(model, [fault]):  # whatever the model's code raises
-                run()
-                known[anywhere] = True
-        return known[anywhere]
-
     offers = Offers(Trace(model, run, is_inside), is_decoding)
     for offer in OFFERS:
         offer(offers)
-    tried = [(without_failing_values(edit, layers, runs), layers) for edit, layers in offers.found.values()]
-    run()
-    found = [(edit, layers) for edit, layers in tried if edit]
+    found = list(offers.found.values())
     return _for_decoding(found) if is_decoding else found
 
 

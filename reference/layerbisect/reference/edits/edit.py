@@ -70,7 +70,7 @@ class Edit:
     site: str | None  # the module's path, relative to its layer if it is in one
     source: Source | None
     plainness: int  # of edits that compute the same function, the lowest is reported
-    is_rare: bool = False  # it is tried only on a step that is surely wrong, when no common edit fits closely
+    is_rare: bool = False  # it is tried only once a step is known to be wrong, when no common edit fits closely
     needs_all_rows: bool = False  # what it does to the first rows depends on how many follow
 
 

@@ -29,6 +29,8 @@ class Rebuilder:
         self.model, self.root = model, configured(model)
         self.reads: set[Read] = set()  # the keys that building the model reads
         self._results: OrderedDict[Any, list[Change] | str] = OrderedDict()
+        # The first layer of each class. Building those alone shows whether a key reaches the layers.
+        self.samples = frozenset({type(layer): layer for layer in reversed([*model.tower, *model.layers])}.values())
         config = deepcopy(self.root.config)
         with Patches(model) as patches:
             record_reads(patches, self.reads.add)

@@ -18,10 +18,9 @@ class Hypotheses:
     def __init__(self, model: Model, users: list[Path]) -> None:
         self._model = model
         self._edits: dict[str, Edit] = {}
-        self._tried: dict[tuple[str, bool], dict[Fault, bool]] = {}
         self._early: dict[tuple[Stack, bool], list[tuple[Edit, frozenset[int]]]] = {}
         # The same text must give the same object, by which a step remembers its last exact run.
-        self.mistakes = lru_cache(8)(self._mistakes)
+        self.mistakes = lru_cache(1024)(self._mistakes)
         self.users = [self._offer(user_edit(path), frozenset()) for path in users]
         for offer in self.users:
             with applied(model, [Fault(offer["key"])]):  # one that can't be made is the user's to mend, now
@@ -29,8 +28,7 @@ class Hypotheses:
 
     def of(self, step: Step) -> list[Message]:
         """Plainest first."""
-        known = self._tried.setdefault((step.kind, step.plan.decode), {})
-        found = derive(self._model, step.rehearse, lambda: step.stage.is_inside, step.plan.decode, known)
+        found = derive(self._model, step.rehearse, lambda: step.stage.is_inside, step.plan.decode)
         if stack := self._stack_of(step):
             if (stack, step.plan.decode) not in self._early:
                 self._early[stack, step.plan.decode] = derive_early(self._model, stack, step.rehearse, step.plan.decode)

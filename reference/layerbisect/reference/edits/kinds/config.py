@@ -31,6 +31,13 @@ _DEFAULT = Wording(
     "config-default", Plainness.CONFIG + 1, "uses {other}, transformers' default, for `{path}`{where}" + _SAYS, _FIX
 )
 _VALUE = Wording("config-value", Plainness.CONFIG + 2, "uses {value} for `{path}`{where}" + _SAYS, _FIX)
+_SWAPPED = Wording(
+    "config-swapped",
+    Plainness.CONFIG + 3,
+    "takes the other of the two values in `{path}` for the layer" + _SAYS,
+    "Give each layer its own entry of `{path}`: check the sense of the entries, and that layers count from 0.",
+    is_rare=True,
+)
 
 # Keys that say nothing about what a forward computes, or that only count its parts.
 _IDLE = re.compile(
@@ -55,10 +62,12 @@ def offer(offers: Offers) -> None:
     settings = [s for s in settings_of(trace.model).values() if s.read in read and not _IDLE.search(s.name)]
     trials: dict[tuple[Setting, Wording, str], list[Change]] = {}
     candidates = [(setting, candidate) for setting in settings for candidate in _candidates(offers, setting)]
+    rebuilder = rebuilder_of(trace.model)
+    built = rebuilder.samples if rebuilder.samples.issuperset(trace.layers) else None
     for setting, candidate in candidates:
         for word, value in candidate.probes.items():
             with suppress(Unbuildable):
-                trials[setting, candidate.wording, word] = rebuilder_of(trace.model).changes(((setting, value),), None)
+                trials[setting, candidate.wording, word] = rebuilder.changes(((setting, value),), built)
     early = {key: changes for key, changes in trials.items() if _may_act_early(offers, key[0], changes)}
     reached = trace.layers_reached({key: partial(_make_all, changes) for key, changes in early.items()})
     for setting, candidate in candidates:
@@ -133,6 +142,8 @@ def _candidates(offers: Offers, setting: Setting) -> Iterator[_Candidate]:
         return
     if isinstance(value, int | float) and _could_be_null(setting) and not _COUNTS.search(name):
         yield _Candidate(_IGNORED, None, {"": None})
+    if (swapped := _swapped(setting)) is not None:
+        yield _Candidate(_SWAPPED, None, {"": swapped})
     default = _default(setting)
     if isinstance(default, int | float | str) and default != value and not _SIZES.search(name):
         yield _Candidate(_DEFAULT, None, {"": default})
@@ -165,7 +176,7 @@ def _other_words(offers: Offers, setting: Setting) -> list[str]:
     if not isinstance(value, list | tuple) or not value or not all(type(item) in (int, float, str) for item in value):
         return []
     # One word stands for a whole list.
-    if len(value) == getattr(setting.config, "num_hidden_layers", None) and not re.search("section|index", name):
+    if _is_by_layer(setting):
         return sorted(set(map(str, value))) if 1 < len(set(value)) <= 4 else []
     if name.endswith("_factor"):  # a rope's, one for each frequency
         return ["1"]
@@ -175,6 +186,18 @@ def _other_words(offers: Offers, setting: Setting) -> list[str]:
     if "section" in name and len(value) <= 3:
         others = list(map(list, itertools.permutations(value)))
     return list(dict.fromkeys(",".join(map(str, other)) for other in others if other != list(value)))
+
+
+def _is_by_layer(setting: Setting) -> bool:
+    value, layers = setting.value, getattr(setting.config, "num_hidden_layers", None)
+    return isinstance(value, list | tuple) and len(value) == layers and not re.search("section|index", setting.name)
+
+
+def _swapped(setting: Setting) -> list[Any] | None:
+    """For a list that gives each layer one of two values."""
+    if not _is_by_layer(setting) or len(set(map(repr, setting.value))) != 2:
+        return None
+    return [next(other for other in setting.value if other != own) for own in setting.value]
 
 
 def _could_be_null(setting: Setting) -> bool:
@@ -232,6 +255,10 @@ def _new_value(setting: Setting, fault: Fault) -> Any:
         return "default" if setting.name == "rope_type" else None
     if fault.kind == _DEFAULT.kind:
         return _default(setting)
+    if fault.kind == _SWAPPED.kind:
+        if (swapped := _swapped(setting)) is None:
+            raise fault.error(f"{setting.path} doesn't give each layer one of two values")
+        return swapped
     if not isinstance(setting.value, bool):
         raise fault.error(f"{setting.path} is not a flag; the config says {_json(setting.value)}")
     return not setting.value
@@ -302,4 +329,4 @@ def _make(patches: Patches, fault: Fault) -> None:
     patches.part(ConfigEdits).add(fault)
 
 
-MAKERS = {wording.kind: _make for wording in (_FLAG, _IGNORED, _DEFAULT, _VALUE)}
+MAKERS = {wording.kind: _make for wording in (_FLAG, _IGNORED, _DEFAULT, _VALUE, _SWAPPED)}

@@ -1,6 +1,7 @@
-"""A mixture of experts: one expert dead, or the weights that mix them treated otherwise."""
+"""A mixture of experts: the weights that mix them treated otherwise, or the experts in another order."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,12 +16,6 @@ from ..trace import Seen
 from .weights import weights_of
 
 _MIX_FIX = "Mix the outputs of {site} with the weights that the router's code gives."
-_DEAD = Wording(
-    "expert-dead",
-    Plainness.MODULE,
-    "has a dead expert in {site}: expert {value} contributes nothing",
-    "Check that this expert's weights are loaded, and that its rows are sent to it and added back.",
-)
 _SCALED = Wording(
     "routing-scaled", Plainness.CONSTANT + 2, "multiplies the weights that mix {site} by {value}", _MIX_FIX
 )
@@ -41,6 +36,11 @@ _FROM_LOGITS = Wording(
     "Turn the logits into weights as the code of {site} does.",
     is_rare=True,
 )
+_FROM_CHOSEN = replace(
+    _FROM_LOGITS,
+    kind="routing-from-chosen-logits",
+    what="takes the {value} of the chosen experts' logits of {site}, scaled to a sum of 1, for their weights",
+)
 _SCORES = ("softmax", "sigmoid")
 _SORTED = Wording(
     "experts-sorted-as-text",
@@ -56,14 +56,13 @@ def offer(offers: Offers) -> None:
         results = call.output if isinstance(call.output, tuple) else ()
         if len(results) == 3 and all(type(each) is Seen for each in results) and _routing(_shapes(enumerate(results))):
             offers.add(_FROM_LOGITS, module, "", Choice(_SCORES))
-        if count := expert_count(module):
-            offers.add(_DEAD, module, "", Choice(tuple(map(str, range(count)))))
-            if _routing(_shapes(call.arguments.items())):
-                if count > 10:
-                    offers.add(_SORTED, module)
-                offers.add(_SCALED, module, "", scale_around(1.0, 2.5, 0.4))
-                for wording in _MIXES:
-                    offers.add(wording, module)
+            offers.add(_FROM_CHOSEN, module, "", Choice(_SCORES))
+        if (count := expert_count(module)) and _routing(_shapes(call.arguments.items())):
+            if count > 10:
+                offers.add(_SORTED, module)
+            offers.add(_SCALED, module, "", scale_around(1.0, 2.5, 0.4))
+            for wording in _MIXES:
+                offers.add(wording, module)
 
 
 def expert_count(module: Any) -> int:
@@ -110,11 +109,12 @@ def renumber(patches: Patches, fault: Fault, numbers: Callable[[int], list[int]]
         args, kwargs = with_arguments(module, args, kwargs, chosen)
         return forward(*args, **kwargs)
 
-    for module in _find(patches, fault):
+    for module in find_experts(patches, fault):
         patches.wrap(module, partial(around, module))
 
 
-def _edit_mix(module: Any, edit: Any, otherwise: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def edit_mix(module: Any, edit: Any, otherwise: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`edit(chosen, weights)` gives the weights. A module that is handed none runs through `otherwise`."""
     given = named_arguments(module, args, kwargs)
     if names := _routing_arguments(given):
         args, kwargs = with_arguments(module, args, kwargs, {names[1]: edit(given[names[0]], given[names[1]])})
@@ -122,33 +122,19 @@ def _edit_mix(module: Any, edit: Any, otherwise: Any, forward: Any, /, *args: An
     return otherwise(module, partial(forward, *args, **kwargs))
 
 
-def _find(patches: Patches, fault: Fault) -> list[Any]:
+def find_experts(patches: Patches, fault: Fault) -> list[Any]:
     modules = list(filter(expert_count, patches.places.find(fault, fault.target)))
     if not modules:
         raise fault.error(f"{fault.target!r} holds no experts")
     return modules
 
 
-def _kill(patches: Patches, fault: Fault) -> None:
-    def with_zero_weights(module: Any, call: Any) -> Any:
-        with Patches(patches.model) as inner:
-            for name, _ in list(weights_of(module)):
-                inner.edit_weight(module, name, lambda w: w.index_fill(0, torch.tensor(dead, device=w.device), 0))
-            return call()
-
-    dead = fault.whole(0)
-    for module in _find(patches, fault):
-        if dead >= expert_count(module):
-            raise fault.error(f"{fault.target!r} has {expert_count(module)} experts, counted from 0")
-        patches.wrap(module, partial(_edit_mix, module, lambda chosen, w: w * (chosen != dead), with_zero_weights))
-
-
 def _mix(mix: Callable[[Tensor], Tensor] | None, patches: Patches, fault: Fault) -> None:
     if mix:
         fault.no_value()
     edit = mix or partial(torch.mul, other=fault.number())
-    for module in _find(patches, fault):
-        patches.wrap(module, partial(_edit_mix, module, lambda _, weights: edit(weights), lambda _, call: call()))
+    for module in find_experts(patches, fault):
+        patches.wrap(module, partial(edit_mix, module, lambda _, weights: edit(weights), lambda _, call: call()))
 
 
 def _weigh_by_logits(patches: Patches, fault: Fault) -> None:
@@ -157,7 +143,8 @@ def _weigh_by_logits(patches: Patches, fault: Fault) -> None:
         if (found := _routing(_shapes(results.items()))) is None:
             raise fault.error(f"{fault.target!r} is no router")
         (chosen, weights), [logits] = found, results.keys() - found
-        results[weights] = score(results[logits]).gather(-1, results[chosen]).to(results[weights])
+        scores = score(results[logits]).gather(-1, results[chosen]).to(results[weights])
+        results[weights] = scores / scores.sum(-1, keepdim=True) if fault.kind == _FROM_CHOSEN.kind else scores
         return tuple(results.values())
 
     score = FUNCTIONS[fault.choice(_SCORES)]
@@ -171,8 +158,8 @@ def _sort_as_text(patches: Patches, fault: Fault) -> None:
 
 
 MAKERS: dict[str, Callable[[Patches, Fault], None]] = {
-    _DEAD.kind: _kill,
     _FROM_LOGITS.kind: _weigh_by_logits,
+    _FROM_CHOSEN.kind: _weigh_by_logits,
     _SORTED.kind: _sort_as_text,
     _SCALED.kind: partial(_mix, None),
     **{wording.kind: partial(_mix, mix) for wording, mix in _MIXES.items()},

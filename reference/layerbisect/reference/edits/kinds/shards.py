@@ -19,7 +19,7 @@ from .experts import expert_count, renumber
 from .layouts import head_width, reorder
 from .modules import normalise_in_pieces
 
-_RANKS = (2, 3, 4, 8)
+RANKS = (2, 3, 4, 8)
 _NORM = Wording(
     "norm-sharded",
     Plainness.MODULE + 3,
@@ -55,7 +55,7 @@ def offer(offers: Offers) -> None:
         if is_norm(module) and is_float(call.output) and not isinstance(module, nn.LayerNorm):
             # A norm of the residual stream sees all channels on every rank.
             is_in_block = parent not in offers.trace.model.layers and offers.places.of[module].stack
-            if is_in_block and (ranks := [str(count) for count in _RANKS if call.output.shape[-1] % count == 0]):
+            if is_in_block and (ranks := [str(count) for count in RANKS if call.output.shape[-1] % count == 0]):
                 offers.add(_NORM, module, "", Choice(tuple(ranks)))
         elif (
             isinstance(module, nn.Linear)
@@ -64,13 +64,13 @@ def offer(offers: Offers) -> None:
         ):
             sizes = "+".join(map(str, parts))
             # Megatron's checkpoints have such a run for each key head.
-            counts = sorted({*_RANKS, min(parts) // (head_width(parent) or min(parts))} - {0, 1})
+            counts = sorted({*RANKS, min(parts) // (head_width(parent) or min(parts))} - {0, 1})
             if cuts := [f"{count}x{sizes}" for count in counts if all(part % count == 0 for part in parts)]:
                 offers.add(_FUSED, module, "", Choice(tuple(cuts)))
         elif module in offers.trace.attention and _projections(module):
             offers.add(_GROUPED, module, "", Choice(_GROUPINGS))
         elif count := expert_count(module):
-            shares = sorted({-(-count // ranks) for ranks in _RANKS} - {count})
+            shares = sorted({-(-count // ranks) for ranks in RANKS} - {count})
             if shares:
                 offers.add(_WRAPPED, module, "", Choice(tuple(map(str, shares))))
 
