@@ -21,6 +21,7 @@ from .run import Mistakes, Stage, Tokens, pixels_input
 _SAME_ROW = 1e-3
 # What running the forward's own Python and the stubs costs, in the operations that would take as long.
 _OVERHEAD = 2e8
+_COSTLY = 25 * _OVERHEAD
 _HEALTHY = Mistakes()
 
 
@@ -42,6 +43,10 @@ class Truth:
             return own.rows(tap)
         return self.reference.rows(tap).flatten()[: own.size(tap)].view(-1, own.widths[tap])
 
+    def agrees_at(self, tap: str) -> bool:
+        """Whether our own run of the whole model has the reference's rows there."""
+        return _are_same(self.stage.trace.recording.rows(tap).cpu(), self.rows(tap).cpu())
+
 
 class Step:
     """`chosen` are the port's tokens, if the step is judged by their logits. It then runs as a step to `argmax`."""
@@ -59,19 +64,22 @@ class Step:
         part = self.plan.to.strip("0123456789").rpartition(".")[2]
         return repr((part, self.plan.is_text, *(_kind(self.stage, layer) for layer in self.modules())))
 
+    @cached_property
+    def _operations(self) -> float:
+        own, calls = self.stage.trace.recording, 1 + self._decode * len(self.stage.course.decode_ids)
+        weights = sum(weight.numel() for module in self.modules() for weight in module.parameters())
+        return float(calls * _OVERHEAD + 2 * own.size(self.plan.to) // own.widths[self.plan.to] * weights)
+
     def describe(self) -> Message:
         plan, model = self.plan, self.stage.model
-        start, modules = plan.start(self.stage.trace), self.modules()
+        start = plan.start(self.stage.trace)
         first = _layers_before(start, len(model.passes))
-        rows = self.stage.trace.recording.size(plan.to) // self.stage.trace.recording.widths[plan.to]
-        weights = sum(weight.numel() for module in modules for weight in module.parameters())
-        calls = 1 + self._decode * len(self.stage.course.decode_ids)
         return {
             "from": start,
             "to": self.end,
             "layers": [first, _layers_before(plan.to, len(model.passes))] if plan.is_text else [0, 0],
             "kind": self.kind,
-            "cost": calls * _OVERHEAD + 2.0 * rows * weights,
+            "cost": self._operations,
             "chooses": self._chooses,
             "blocks": {
                 part: places_of(model).of[site.module].path
@@ -95,8 +103,15 @@ class Step:
                 return True
         return False
 
+    def is_replayed_like(self, other: "Step") -> bool:
+        """Whether both run one layer of the same kind over the prompt, on nothing but its input."""
+        plans = self.plan, other.plan
+        are_plain = all(len(plan.layers) == len(plan.given) == 1 and not plan.also_running for plan in plans)
+        return are_plain and not any(plan.decode for plan in plans) and self.kind == other.kind
+
     def replay(self, mistakes: Mistakes, draw: Draw | None) -> Tensor:
-        needs_choices = self._chooses and (draw is not None or mistakes == _HEALTHY)
+        # A draw needs the exact replay's choices. Noting them in advance slows only a cheap step noticeably.
+        needs_choices = self._chooses and (draw is not None or mistakes == _HEALTHY or self._operations > _COSTLY)
         return self._with_choices(mistakes, draw)[1] if needs_choices else self.run(mistakes, draw, None)
 
     def first_rows(self, mistakes: Mistakes, draw: Draw | None, rows: int) -> Tensor:

@@ -117,15 +117,35 @@ class Weights:
         if (weight, form) in self._kept:
             self._kept.move_to_end((weight, form))
             return self._kept[weight, form]
-        while self._kept and self._kept_bytes + 4 * stored.numel() > self._budget:
-            self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
+        spare = self._make_room(stored)
         if isinstance(form, Draw):
             axis = self._arithmetic[form.precision].axes[weight]
             converted = form.quantised(stored, axis, self._seeds[weight]).to(self._type(weight, draw))
         elif isinstance(form, Quantiser):
             converted = quantised(stored, self._axes[weight], form)
         else:
-            converted = stored.to(form)
+            converted = spare.copy_(stored) if spare is not None and spare.dtype == form else stored.to(form)
         self._kept[weight, form] = converted
         self._kept_bytes += converted.nbytes
         return converted
+
+    def _make_room(self, stored: Tensor) -> Tensor | None:
+        """Gives a forgotten copy of this layout if it can, since fresh memory takes three times as long to fill."""
+        spare = None
+        if self._kept_bytes + 4 * stored.numel() > self._budget:
+            alike = (key for key, copy in self._kept.items() if _has_layout_of(copy, stored) and _is_unshared(copy))
+            if key := next(alike, None):
+                spare = self._kept.pop(key)
+                self._kept_bytes -= spare.nbytes
+        while self._kept and self._kept_bytes + 4 * stored.numel() > self._budget:
+            self._kept_bytes -= self._kept.popitem(last=False)[1].nbytes
+        return spare
+
+
+def _has_layout_of(copy: Tensor, stored: Tensor) -> bool:
+    return (copy.shape, copy.stride(), copy.device) == (stored.shape, stored.stride(), stored.device)
+
+
+def _is_unshared(copy: Tensor) -> bool:
+    """A running layer, an edit or a backward pass may still read it. The second user is the storage's own handle."""
+    return torch._C._storage_Use_Count(copy.untyped_storage()._cdata) == 2

@@ -15,6 +15,7 @@ from ..errors import InputError, blame
 from ..options import Options
 from ..record import decode
 from ..session import Session
+from . import products
 from .channel import Channel, Message
 from .dumps import Dump
 from .gains import GainFitter
@@ -33,6 +34,8 @@ from .weights import Weights
 PROTOCOL = 5
 # The interpreter, the weights outside the layers and a replay's own tensors need the rest of --weight-budget.
 _SHARE_FOR_LAYERS = 1 / 3
+# So many layers of a kind show that it can run alone. One would not, since the first layer is often special.
+_CHECKED_PEERS = 2
 
 
 def serve(channel: Channel) -> None:
@@ -53,6 +56,7 @@ class Worker:
         if opening.get("protocol") != PROTOCOL:
             raise InputError("`probe` and `reference` are of different releases; install layerbisect again")
         self._channel, self._opening = channel, opening
+        self._kernels = products.install()
         self._port, self._reference = (
             Dump(opening[side], partial(self._fetch, side)) for side in ("ours", "reference")
         )
@@ -77,6 +81,7 @@ class Worker:
         text_stage = self._stage(text)
         tower_stage = text_stage if tower is text else self._stage(tower)
         self.steps: list[Step] = []
+        self._checked: list[Step] = []  # those that were replayed on the reference's input, and gave its output
         self._reproduces = cache(self._check)
         for tap in opening["ends"]:
             stage = tower_stage if is_of_pictures(tap) else text_stage
@@ -146,7 +151,12 @@ class Worker:
         )
         if not (course.is_the_references and is_fed_alike and opening["reference_is_f32"]):
             return step.reproduces(Truth(step.stage, None), None)
-        return step.reproduces(Truth(step.stage, self._reference), opening["expected"].get(step.plan.tap))
+        truth = Truth(step.stage, self._reference)
+        if sum(map(step.is_replayed_like, self._checked)) >= _CHECKED_PEERS and truth.agrees_at(step.plan.tap):
+            return True
+        reproduces = step.reproduces(truth, opening["expected"].get(step.plan.tap))
+        self._checked += [step] * reproduces
+        return reproduces
 
     def _fetch(self, side: str, tap: str) -> Tensor:
         with torch._C.DisableTorchFunction():
