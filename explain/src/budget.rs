@@ -54,6 +54,9 @@ pub const SHORTLIST: usize = 16;
 /// The first look at a costly step is at this many of the port's rows, and each later one at four times as many.
 const FEWEST_ROWS: usize = 16;
 
+/// Hundreds of hypotheses get a glance at this many before that, if the error is gross there. Nothing is proved on them.
+pub const GLANCED_ROWS: usize = 4;
+
 /// A guess is dropped if its loss on those first rows is this far above the least. That is half as much error again as
 /// rounding makes in each row, or three choices that rounding can't make.
 pub const REFUTING_LOSS: f64 = 8.0;

@@ -89,7 +89,7 @@ pub struct Traits {
     pub is_overflow: bool,
     /// The user proposed it, and is told how much it explains even if it is not named.
     pub is_users: bool,
-    /// It is tried only on a step that is surely wrong, when no other hypothesis fits closely.
+    /// It is tried only once a step is known to be wrong, when no other hypothesis fits closely.
     pub is_rare: bool,
     /// Of hypotheses that compute the same function, the one with the lowest rank here is named.
     pub plainness: u8,
@@ -155,6 +155,11 @@ impl Candidate {
 
     pub(crate) fn has_value(&self) -> bool {
         !matches!(self.parameter(), Parameter::None)
+    }
+
+    /// Whether a better value may lie between those that were tried.
+    pub(crate) fn has_number(&self) -> bool {
+        matches!(self.parameter(), Parameter::Scale(_) | Parameter::Rows(_) | Parameter::Offset(_))
     }
 
     /// Whether it surely changes none of the first `rows`.

@@ -1,6 +1,6 @@
 //! A backend without a model, for testing the statistics alone. Outputs, signatures and noise are seeded random numbers.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
@@ -33,6 +33,8 @@ pub struct Synthetic {
     pub progress: Progress,
     /// How many exact replays were of all rows.
     pub whole_replays: Cell<usize>,
+    /// The rows of each other one.
+    pub shorter_replays: RefCell<Vec<usize>>,
 }
 
 impl Synthetic {
@@ -58,6 +60,7 @@ impl Synthetic {
             near_ties: Vec::new(),
             progress: Progress::hidden(),
             whole_replays: Cell::new(0),
+            shorter_replays: RefCell::default(),
         };
         backend.healthy = (0..layers).map(|layer| backend.random(("output", layer))).collect();
         backend.errors = (0..layers).map(|layer| backend.noise(("port", layer))).collect();
@@ -184,6 +187,7 @@ impl Backend for Synthetic {
         noise: Option<Draw>,
         rows: usize,
     ) -> Option<Matrix> {
+        self.shorter_replays.borrow_mut().push(rows);
         let all = if noise.is_some() { self.replay(step, mistakes, noise) } else { self.exact(step, mistakes) };
         Some(all?.slice(ndarray::s![..rows, ..]).to_owned())
     }

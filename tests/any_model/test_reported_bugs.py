@@ -15,7 +15,7 @@ from bench.bugs.measures import Result
 from bench.bugs.registry import Bug, all_bugs
 from bench.bugs.score import score
 
-REPORTED = {bug.name: bug for bug in all_bugs() if not bug.held_out}
+BUGS = {bug.name: bug for bug in all_bugs()}
 
 
 def scored(bug, precision, folder):
@@ -117,10 +117,28 @@ def test_a_line_can_hand_on_one_of_its_inputs(tmp_path):
     ["mrope-offset-not-saved", "window-order-not-inverted", "position-table-not-resized", "gated-norm-across-groups"],
 )
 def test_a_reported_bug_is_named(name, tmp_path):
-    assert scored(REPORTED[name], "bf16", tmp_path).is_named()
+    assert scored(BUGS[name], "bf16", tmp_path).is_named()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("global-expert-ids-dropped", "experts-dropped"),
+        ("rope-layers-inverted", "config-swapped"),
+        ("llama-permutation-undone-needlessly", "rope-pairs"),
+    ],
+)
+def test_the_whole_bug_is_named_where_a_part_of_it_leaves_only_noise(name, kind, tmp_path):
+    result = scored(BUGS[name], "q4-searched", tmp_path)
+    assert [cause["id"] for cause in result.answer.causes] == [kind] and result.is_named()
+
+
+def test_a_quantiser_that_fits_a_bug_in_one_layer_is_not_taken_for_the_ports(tmp_path):
+    result = scored(BUGS["layer-norms-as-rms"], "q4-searched", tmp_path)
+    assert result.has_first_tap() and not result.has_wrong_name()
 
 
 @pytest.mark.parametrize("name", ["alibi-slopes-per-rank", "cache-write-misses-next-head"])
 def test_an_edit_that_is_a_part_of_the_bug_is_not_named_at_4_bits(name, tmp_path):
-    result = scored(REPORTED[name], "q4", tmp_path)
+    result = scored(BUGS[name], "q4", tmp_path)
     assert result.answer.causes == [] and result.has_first_tap() and result.is_pinned()

@@ -9,6 +9,18 @@ const MARGIN_SCALE: f32 = 0.9;
 /// How many standard deviations more flips than expected a port may have.
 const COUNT_DEVIATIONS: f32 = 4.0;
 
+/// No rounding makes an error of this many times a row's noise, except by a flip.
+const FAR_OFF: f32 = 10.0;
+
+/// Fewer rows than this may all have flipped.
+const MANY_ROWS: usize = 32;
+
+/// Whether these errors of one layer, in units of their noise, are too many for flips.
+pub fn are_too_many(errors: &[f32]) -> bool {
+    let far_off = errors.iter().filter(|&&error| error > FAR_OFF).count();
+    errors.len() >= MANY_ROWS && 4 * far_off >= 3 * errors.len()
+}
+
 /// That rounding flips it.
 pub fn chance(tie: &NearTie) -> f32 {
     1.0 / (1.0 + (tie.margin / MARGIN_SCALE).exp())

@@ -215,8 +215,22 @@ impl<'a> Residuals<'a> {
     pub fn replay(&self, step: usize, mistakes: &Candidates, draws: usize) -> Option<Replay> {
         let exact = self.replays.exact(step, mistakes)?;
         let draw = |index| self.replays.noise(step, mistakes, Draw { precision: self.precision, index });
-        let noise = (0..draws).map(draw).collect::<Option<_>>()?;
-        Some(Replay { exact, noise, near_ties: self.replays.near_ties(step, mistakes, self.precision) })
+        let noise: Vec<_> = (0..draws).map(draw).collect::<Option<_>>()?;
+        let is_far_off = noise.first().is_some_and(|noise| self.is_beyond_flips(step, &exact, noise));
+        let near_ties = if is_far_off { [].into() } else { self.replays.near_ties(step, mistakes, self.precision) };
+        Some(Replay { exact, noise, near_ties })
+    }
+
+    /// Whether most rows are far off. Near-ties would then excuse the worst rows, and not those that have flipped.
+    fn is_beyond_flips(&self, step: usize, exact: &Matrix, noise: &Matrix) -> bool {
+        let Some(Observed::Floats { rows, first_row }) = self.replays.observed(step).map(Rc::as_ref) else {
+            return false;
+        };
+        let replayed = exact.outer_iter().zip(noise.outer_iter()).skip(*first_row);
+        let in_noise = |(ours, (exact, noise))| distance(ours, exact) / norm(noise);
+        self.step(step).layers.len() == 1
+            && rows.ncols() == exact.ncols()
+            && flips::are_too_many(&Vec::from_iter(rows.outer_iter().zip(replayed).map(in_noise)))
     }
 
     fn healthy_replay(&self, step: usize) -> Option<Replay> {

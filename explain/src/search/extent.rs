@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::fit::Fitter;
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates};
-use crate::proof::thresholds::{LAYER_ODDS, SPOILT};
+use crate::proof::thresholds::{LAYER_ODDS, SPOILT, Z_SCORE};
 use crate::residuals::{Noise, Residuals};
 
 /// A mistake, and the steps that have it.
@@ -35,6 +35,24 @@ struct Tested {
 impl Extent<'_> {
     /// `proved` has the steps that showed the mistake.
     pub fn of(&self, proved: &Finding) -> Finding {
+        let plainest = self.fitted(proved);
+        self.wider_synonym(proved, &plainest).map_or(plainest, |wider| self.fitted(&wider))
+    }
+
+    /// Two mistakes can be one in some layers and differ in others: a switch that is flipped, and one that is always off.
+    /// The plainest words give way to a synonym that also shows in other layers.
+    fn wider_synonym(&self, proved: &Finding, plainest: &Finding) -> Option<Finding> {
+        let has_layers = |step: &&usize| !self.residuals.step(**step).layers.is_empty();
+        let others = || self.among.iter().filter(has_layers).filter(|step| !plainest.steps.contains(step));
+        let synonyms = proved.candidate.synonyms.iter().filter(|synonym| synonym.layers.is_some());
+        let mut findings = synonyms.map(|synonym| Finding { candidate: synonym.clone(), steps: proved.steps.clone() });
+        findings.find(|finding| {
+            let mut tested = others().filter_map(|&step| self.test(finding, step));
+            tested.any(|test| test.z_score >= Z_SCORE && test.log_odds > LAYER_ODDS)
+        })
+    }
+
+    fn fitted(&self, proved: &Finding) -> Finding {
         let (finding, clearest) = self.locate(proved);
         if !finding.candidate.has_value() && finding.candidate.hypothesis.forms.is_empty() {
             return finding;

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use layerbisect_dump::Site;
 use ndarray::s;
 
 use super::fit::{Fitter, Trial};
@@ -20,13 +21,23 @@ pub struct FirstRows<'a> {
 impl<'a> FirstRows<'a> {
     /// The shortest first. None if the backend can't cut these steps, or they are not worth it.
     pub fn ladder(whole: &'a Residuals<'a>, steps: &[usize]) -> Vec<Self> {
-        let first_row = steps.iter().filter_map(|&step| Some(whole.replays.observed(step)?.first_row())).max();
-        let cut = |rows: usize| {
-            let shortened = |step: &Step| Step { context: rows, ..step.clone() };
-            Self { whole, steps: whole.replays.backend.steps().iter().map(shortened).collect(), rows }
-        };
-        let counts = budget::shorter_prompts(whole.step(steps[0]), first_row.unwrap_or(0));
-        counts.into_iter().map(cut).filter(|cut| steps.iter().all(|&step| cut.agrees_with_whole(step))).collect()
+        let counts = budget::shorter_prompts(whole.step(steps[0]), first_row(whole, steps));
+        counts.into_iter().filter_map(|rows| Self::new(whole, steps, rows)).collect()
+    }
+
+    /// Too few rows for a proof. `None` unless they are so wrong beside the `known` mistakes that they can refute a guess.
+    pub fn glance(whole: &'a Residuals<'a>, steps: &[usize], known: &Candidates) -> Option<Self> {
+        (whole.step(steps[0]).to.site != Site::Argmax).then_some(())?;
+        let glance = Self::new(whole, steps, first_row(whole, steps) + budget::GLANCED_ROWS)?;
+        let loss = glance.residuals().loss(steps, known) / steps.len() as f64;
+        (loss.is_finite() && loss > 1.5 * budget::REFUTING_LOSS).then_some(glance)
+    }
+
+    fn new(whole: &'a Residuals<'a>, steps: &[usize], rows: usize) -> Option<Self> {
+        let shortened = |step: &Step| Step { context: rows, ..step.clone() };
+        let shortened = whole.replays.backend.steps().iter().map(shortened).collect();
+        let cut = Self { whole, steps: shortened, rows };
+        steps.iter().all(|&step| cut.agrees_with_whole(step)).then_some(cut)
     }
 
     pub fn residuals(&self) -> Residuals<'_> {
@@ -43,8 +54,13 @@ impl<'a> FirstRows<'a> {
     }
 }
 
+/// The first that the port has in all of these steps.
+fn first_row(residuals: &Residuals, steps: &[usize]) -> usize {
+    steps.iter().filter_map(|&step| Some(residuals.replays.observed(step)?.first_row())).max().unwrap_or(0)
+}
+
 /// Of each hypothesis's guesses, those that fit these first rows nearly as well as the best of all guesses, or as none.
-/// A value keeps its best guess, to be refined.
+/// A number keeps its best guess, to be refined.
 pub fn not_refuted(
     rows: &Residuals,
     steps: &[usize],
@@ -59,7 +75,7 @@ pub fn not_refuted(
     let limit = best + budget::REFUTING_LOSS * steps.len() as f64;
     let kept = |trials: Vec<Trial>| {
         let own_best = trials.iter().enumerate().min_by(|(_, a), (_, b)| a.loss.total_cmp(&b.loss));
-        let own_best = own_best.filter(|(_, trial)| trial.candidate.has_value()).map(|(index, _)| index);
+        let own_best = own_best.filter(|(_, trial)| trial.candidate.has_number()).map(|(index, _)| index);
         // A mistake that needs more rows may be impossible on these.
         let is_kept = |(index, trial): &(usize, Trial)| {
             trial.loss <= limit || trial.loss.is_infinite() || Some(*index) == own_best
@@ -91,8 +107,8 @@ impl Backend for FirstRows<'_> {
         Some(exact + replays.noise(step, mistakes, draw)?.slice(s![..self.rows, ..]))
     }
 
-    fn near_ties(&self, step: usize, mistakes: &Candidates, noise: Draw) -> Option<Vec<NearTie>> {
-        Some(self.whole.replays.near_ties(step, mistakes, noise.precision).get(..self.rows)?.to_vec())
+    fn near_ties(&self, step: usize, mistakes: &Candidates, _: Draw) -> Option<Vec<NearTie>> {
+        Some(self.whole.replay(step, mistakes, 1)?.near_ties.get(..self.rows)?.to_vec())
     }
 
     fn inputs(&self, step: usize) -> StepInputs {

@@ -100,6 +100,7 @@ impl<'a> Search<'a> {
         self.explain_non_finite();
         if self.found.unexplained(self.residuals).next().is_none() {
             self.look_under_the_noise();
+            self.look_for_the_rest();
         }
         self.found.named.sort_by_key(|finding| finding.steps[0]);
         self.set_faint_findings_aside();
@@ -189,6 +190,22 @@ impl<'a> Search<'a> {
             if self.screening().allows_single_step(residuals.replays.spent() - start, residuals.step(step), hypotheses)
             {
                 self.search(&[step], false);
+            }
+        }
+    }
+
+    /// A derived edit is one operation, and a bug is often two, such as a norm that has lost its mean and its bias.
+    /// Where the first leaves enough noise to hide the second, its steps are searched once more.
+    fn look_for_the_rest(&mut self) {
+        let [Finding { candidate, steps }] = &self.found.named[..] else { return };
+        let (residuals, first) = (self.residuals, steps[0]);
+        let fits_closely = || Claim::new(residuals, steps, candidate, Candidates::default()).is_no_look_alike();
+        if residuals.replays.backend.derives_hypotheses() && !self.blows_up(first) && !fits_closely() {
+            let mut group = peers_among(steps, residuals, first);
+            let as_if_clean = Screening { is_clean: true };
+            group.truncate(as_if_clean.group_size(residuals.step(first), || self.common_hypotheses(first)));
+            if !group.is_empty() {
+                self.search(&group, false);
             }
         }
     }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use indicatif::ProgressBar;
 
 use super::group::{Found, Group};
+use crate::budget::GLANCED_ROWS;
 use crate::hypothesis::Candidates;
 use crate::progress::Progress;
 use crate::synthetic::{ROWS, Synthetic};
@@ -141,6 +142,19 @@ fn a_rare_hypothesis_is_tried_only_where_no_common_one_fits_closely() {
 }
 
 #[test]
+fn a_mistake_under_the_noise_gives_way_to_a_rare_one_that_it_is_a_part_of() {
+    for seed in 0..10 {
+        let mut port = Synthetic::new(seed, 4);
+        let part = port.random("part") * 0.6;
+        let whole = &part + port.random("rest") * 0.6;
+        port.plant(&whole, 0..4);
+        port.add(part);
+        port.add_rare(whole);
+        assert_eq!(port.search().mistakes().to_string(), "1@0-3;", "seed {seed}");
+    }
+}
+
+#[test]
 fn a_costly_step_is_searched_on_its_first_rows() {
     let mut port = Synthetic::new(0, 1);
     port.make_costly();
@@ -151,6 +165,20 @@ fn a_costly_step_is_searched_on_its_first_rows() {
     let found = Group::new(&port.residuals(), &[0], Candidates::HEALTHY, true).search();
     assert!(matches!(found, Found::Proved(proved) if proved.to_string() == "300@0;"));
     assert_eq!(port.whole_replays.get(), 2);
+}
+
+#[test]
+fn a_gross_error_drops_most_hypotheses_at_a_glance() {
+    let mut port = Synthetic::new(0, 1);
+    port.make_costly();
+    port.add_decoys(300);
+    let signature = port.random("bug") * 30.0;
+    port.plant(&signature, [0]);
+    port.add(signature);
+    let found = Group::new(&port.residuals(), &[0], Candidates::HEALTHY, true).search();
+    assert!(matches!(found, Found::Proved(proved) if proved.to_string() == "300@0;"));
+    let beyond_a_glance = port.shorter_replays.borrow().iter().filter(|&&rows| rows > GLANCED_ROWS).count();
+    assert!(beyond_a_glance < 150, "{beyond_a_glance}");
 }
 
 #[test]

@@ -45,6 +45,8 @@ pub struct Group<'a> {
     is_wrong: bool,
     /// The same steps on ever more of their first rows, where a guess can be refuted cheaply.
     shorter: &'a [Residuals<'a>],
+    /// Fewer rows still, on which most of many hypotheses can be dropped.
+    glance: Option<&'a Residuals<'a>>,
     tries_rare: bool,
     /// Whether sets of mistakes and every value are left untried.
     is_brief: bool,
@@ -52,13 +54,12 @@ pub struct Group<'a> {
 
 impl<'a> Group<'a> {
     pub fn new(residuals: &'a Residuals<'a>, steps: &'a [usize], known: &'a Candidates, is_wrong: bool) -> Self {
-        Self { residuals, steps, known, is_wrong, shorter: &[], tries_rare: false, is_brief: false }
+        Self { residuals, steps, known, is_wrong, shorter: &[], glance: None, tries_rare: false, is_brief: false }
     }
 
     /// For a step of a kind on which a whole search has failed. Only a faint mistake may show better here.
     pub fn brief(self) -> Self {
-        let is_brief = self.residuals.replays.hypotheses(self.steps).len() > budget::FEW_HYPOTHESES;
-        Self { is_brief, ..self }
+        Self { is_brief: self.has_many_hypotheses(), ..self }
     }
 }
 
@@ -67,7 +68,10 @@ impl Group<'_> {
     pub fn search(&self) -> Found {
         let backends = FirstRows::ladder(self.residuals, self.steps);
         let shorter: Vec<Residuals> = backends.iter().map(FirstRows::residuals).collect();
-        let common = Group { shorter: &shorter, ..*self };
+        let is_worth_a_glance = !shorter.is_empty() && self.is_wrong && self.has_many_hypotheses();
+        let fewest = is_worth_a_glance.then(|| FirstRows::glance(self.residuals, self.steps, self.known)).flatten();
+        let glance = fewest.as_ref().map(FirstRows::residuals);
+        let common = Group { shorter: &shorter, glance: glance.as_ref(), ..*self };
         let found = common.then_with_rare(Group::climb);
         if !self.is_wrong || self.is_brief {
             return found;
@@ -82,9 +86,11 @@ impl Group<'_> {
             .or_else(|| self.fitted_by_backend().unwrap_or(Found::Nothing))
     }
 
+    /// A common mistake that fits loosely may be a part of a rare one, even in steps that had looked healthy.
     fn then_with_rare(&self, search: impl Fn(&Self) -> Found) -> Found {
         match search(self) {
-            found if !self.is_wrong || self.fits_closely(&found) || !self.has_rare_hypotheses() => found,
+            Found::Nothing if !self.is_wrong => Found::Nothing,
+            found if self.fits_closely(&found) || !self.has_rare_hypotheses() => found,
             _ => search(&Group { tries_rare: true, ..*self }),
         }
     }
@@ -120,6 +126,10 @@ impl Group<'_> {
 
     fn fits_closely(&self, found: &Found) -> bool {
         matches!(found, Found::Proved(set) if self.energy(set) <= LEFT_BY_NO_LOOK_ALIKE * self.energy(Candidates::HEALTHY))
+    }
+
+    fn has_many_hypotheses(&self) -> bool {
+        self.residuals.replays.hypotheses(self.steps).len() > budget::FEW_HYPOTHESES
     }
 
     fn has_rare_hypotheses(&self) -> bool {
@@ -207,7 +217,10 @@ impl Group<'_> {
                 None => return Err(tied.iter().map(|one| one.hypothesis.clone()).collect()),
             }
         }
-        wordings.sort_by_key(|same| (same.has_value(), same.hypothesis.traits.plainness));
+        wordings.sort_by_key(|same| {
+            let traits = same.hypothesis.traits;
+            (traits.is_rare, same.has_value(), traits.plainness)
+        });
         let plainest = wordings.remove(0);
         Ok(Candidate { synonyms: wordings, ..plainest })
     }

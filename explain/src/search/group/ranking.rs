@@ -60,7 +60,9 @@ impl Group<'_> {
     pub(super) fn rank(&self, set: &Candidates, is_thorough: bool) -> Vec<Candidate> {
         let (base, hints) = (self.known.and(set), self.hints(set, is_thorough));
         let progress = &self.residuals.replays.progress;
-        let hypotheses = shortlist(self.residuals, self.steps, &base, self.hypotheses(set));
+        // Beside another mistake, the error that is left may lie in later rows alone.
+        let glance = self.glance.filter(|_| set.0.is_empty());
+        let hypotheses = shortlist(glance.unwrap_or(self.residuals), self.steps, &base, self.hypotheses(set));
         let guesses: Vec<_> = hypotheses.iter().map(|scoped| hints.guesses(scoped)).collect();
         let replays = guesses.iter().map(Vec::len).sum::<usize>() as f64;
         let cost_of_each: f64 = self.steps.iter().map(|&step| self.residuals.step(step).cost).sum();
@@ -68,7 +70,8 @@ impl Group<'_> {
             return Vec::new();
         }
 
-        let guesses = self.shorter.iter().fold(guesses, |guesses, rows| not_refuted(rows, self.steps, &base, guesses));
+        let sieves = glance.into_iter().chain(self.shorter);
+        let guesses = sieves.fold(guesses, |guesses, rows| not_refuted(rows, self.steps, &base, guesses));
 
         let (mut fitter, before) =
             (Fitter::new(self.residuals, self.steps, &base), self.residuals.loss(self.steps, &base));
