@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::fit::Fitter;
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates};
+use crate::proof::Claim;
 use crate::proof::thresholds::{LAYER_ODDS, SPOILT, Z_SCORE};
 use crate::residuals::{Noise, Residuals};
 
@@ -40,8 +41,11 @@ impl Extent<'_> {
     }
 
     /// Two mistakes can be one in some layers and differ in others: a switch that is flipped, and one that is always off.
-    /// The plainest words give way to a synonym that also shows in other layers.
+    /// Under much noise those other layers may look healthy, so the plainest words give way to a synonym that shows there.
     fn wider_synonym(&self, proved: &Finding, plainest: &Finding) -> Option<Finding> {
+        if Claim::new(self.residuals, &plainest.steps, &plainest.candidate, self.others.clone()).is_no_look_alike() {
+            return None;
+        }
         let has_layers = |step: &&usize| !self.residuals.step(**step).layers.is_empty();
         let others = || self.among.iter().filter(has_layers).filter(|step| !plainest.steps.contains(step));
         let synonyms = proved.candidate.synonyms.iter().filter(|synonym| synonym.layers.is_some());

@@ -195,12 +195,13 @@ impl<'a> Search<'a> {
     }
 
     /// A derived edit is one operation, and a bug is often two, such as a norm that has lost its mean and its bias.
-    /// Where the first leaves enough noise to hide the second, its steps are searched once more.
+    /// Where the first leaves enough noise to hide the second, its layers are searched once more.
     fn look_for_the_rest(&mut self) {
         let [Finding { candidate, steps }] = &self.found.named[..] else { return };
         let (residuals, first) = (self.residuals, steps[0]);
         let fits_closely = || Claim::new(residuals, steps, candidate, Candidates::default()).is_no_look_alike();
-        if residuals.replays.backend.derives_hypotheses() && !self.blows_up(first) && !fits_closely() {
+        let is_one_layer = residuals.step(first).layers.len() <= 1;
+        if residuals.replays.backend.derives_hypotheses() && is_one_layer && !self.blows_up(first) && !fits_closely() {
             let mut group = peers_among(steps, residuals, first);
             let as_if_clean = Screening { is_clean: true };
             group.truncate(as_if_clean.group_size(residuals.step(first), || self.common_hypotheses(first)));
