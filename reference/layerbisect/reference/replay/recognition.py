@@ -16,6 +16,7 @@ from .steps import Step
 
 # A like quantiser makes about half of the same errors, and the right one all of them. A bug may enlarge them.
 _LEAST_SIZE = 0.85
+_LEAST_SIZE_ELSEWHERE = 0.75  # halfway between those, since a bug blurs the other steps more
 _SPREAD = 0.25
 _TESTED_STEPS = 5
 
@@ -29,20 +30,21 @@ def recognised(steps: Iterable[Step]) -> tuple[Quantiser, set[Tensor]] | None:
     quietest, *others = sorted(trials, key=lambda trial: trial.loss(None, set()))
     quantiser = min(QUANTISERS, key=lambda quantiser: quietest.loss(quantiser, quietest.all_that_fit(quantiser)))
     showing = quietest.showing(quantiser)
+    if quietest.size(quantiser, showing) < _LEAST_SIZE:
+        return None
     # The best of so many choices can fit one step by chance, so the same matrices of the next steps must fit too.
     names = [name for name, role in quietest.roles.items() if role & showing]
     alike = [(trial, trial.named(names) & trial.all_that_fit(quantiser)) for trial in others]
     tests = [(trial, matrices) for trial, matrices in alike if matrices - showing][:_TESTED_STEPS]
-    if not _has_its_errors(quantiser, [(quietest, showing)]) or (tests and not _has_its_errors(quantiser, tests)):
+    if tests and not _agree([trial.size(quantiser, matrices) for trial, matrices in tests]):
         return None
     return quantiser, {weight for trial in trials for weight in trial.showing(quantiser)}
 
 
-def _has_its_errors(quantiser: Quantiser, tests: list[tuple["_Trial", set[Tensor]]]) -> bool:
-    """In most of these steps, and at the same size. Errors that fit by chance have any size."""
-    sizes = [trial.size(quantiser, matrices) for trial, matrices in tests]
+def _agree(sizes: list[float]) -> bool:
+    """Whether most steps have the errors, and at one size. Errors that fit by chance have any size."""
     typical = median_high(sizes)
-    return typical >= _LEAST_SIZE and median_low(abs(size / typical - 1) for size in sizes) <= _SPREAD
+    return typical >= _LEAST_SIZE_ELSEWHERE and median_low(abs(size / typical - 1) for size in sizes) <= _SPREAD
 
 
 class _Trial:
