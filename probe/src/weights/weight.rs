@@ -165,10 +165,12 @@ impl Weight {
     }
 }
 
-/// libtorch multiplies with MKL, which on AMD's processors takes nearly twice as long as oneDNN.
+/// libtorch multiplies with MKL, which uses AVX-512 only on Intel's processors, so on AMD's oneDNN is nearly twice as
+/// fast. Without AVX-512 oneDNN gains nothing, and its longer sums have twice the rounding error.
 fn product(x: &Tensor, matrix: &Tensor) -> Tensor {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("sse4a") // which only AMD has
+        && is_x86_feature_detected!("avx512f")
         && tch::utils::has_mkldnn()
         && x.device() == Device::Cpu
         && x.numel() > 0
