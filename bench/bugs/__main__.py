@@ -15,6 +15,7 @@ from tqdm import tqdm
 from bench import ROOT
 
 from ..pages import write_between_marks
+from ..warm import with_warm_worker
 from . import report
 from .cases import PARTS, PRECISIONS, Case, all_cases
 from .measures import Result
@@ -71,9 +72,12 @@ def _make(wanted: list[Case], known: list[Case], seed: int) -> int:
 
 def _score(cases: list[Case], options: argparse.Namespace) -> list[Result]:
     """In processes, since `reference` patches a model's code while it makes a mistake."""
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    with (
+        with_warm_worker(options.programs) as programs,
+        ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool,
+    ):
         jobs = {
-            pool.submit(score, case, precision, options.programs): (case, precision)
+            pool.submit(score, case, precision, programs): (case, precision)
             for case, precision in _runs(cases, options.precision)
         }
         for job in tqdm(as_completed(jobs), total=len(jobs), unit="case", disable=None):

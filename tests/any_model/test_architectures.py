@@ -1,7 +1,7 @@
 """A part of `./dev bench coverage`: the architectures that people port most."""
 
 import pytest
-from support import PROGRAMS, ROOT
+from support import ROOT, warm_programs
 
 from bench.coverage.trial import attempt
 from fixtures.shrink import Architecture
@@ -14,7 +14,7 @@ MODEL_TYPES = [
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_bug_is_found_in_its_layer_and_no_other(model_type, tmp_path):
-    outcome = attempt(Architecture(model_type), tmp_path, PROGRAMS)
+    outcome = attempt(Architecture(model_type), tmp_path, warm_programs())
     assert outcome.result in ("named", "placed"), outcome.reason
     passing = (ROOT / "docs" / "architectures.md").read_text().partition("## Those that fail")[0]
     assert f"`{model_type}`" in passing

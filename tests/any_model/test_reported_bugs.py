@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import reference
+from support import reference, warm_programs
 from transformers.models.mistral import modeling_mistral
 
-from bench import ROOT
 from bench.bugs.cases import Case
 from bench.bugs.dumps import reproduced_share
 from bench.bugs.make import make
@@ -21,7 +20,7 @@ BUGS = {bug.name: bug for bug in all_bugs()}
 def scored(bug, precision, folder):
     case = Case(folder, bug.model, bug)
     list(make([case], seed=1))
-    score(case, precision, ROOT / "target" / "release")
+    score(case, precision, warm_programs())
     return Result.load(case, precision)
 
 

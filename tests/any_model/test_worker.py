@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -103,9 +104,10 @@ def test_a_checkpoints_own_code_runs_only_when_trusted_anew(mistral, broken, tmp
     reference(own, "--inputs-from", mistral.ref, "--trust-remote-code", "--dump", tmp_path / "ref")
     mark.unlink()
 
-    assert "--trust-remote-code" in probe("--explain", tmp_path / "ref", broken, expect=2).stderr
+    explain = partial(probe, "--explain", tmp_path / "ref", broken, env=os.environ)
+    assert "--trust-remote-code" in explain(expect=2).stderr
     assert not mark.exists()
-    cause = probe("--explain", tmp_path / "ref", broken, "--trust-remote-code", "--json", expect=1).json["cause"]
+    cause = explain("--trust-remote-code", "--json", expect=1).json["cause"]
     assert cause["layers"] == [2] and cause["value"] == pytest.approx(1.5, rel=0.02)
 
 

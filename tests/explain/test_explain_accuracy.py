@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support import PROGRAMS
+from support import PROGRAMS, warm_programs
 
 from bench.accuracy.bugs import BUGS
 from bench.accuracy.make import make
@@ -61,8 +61,8 @@ def scored(tmp_path_factory):
         made = make(folder, SEED, PROGRAMS / "probe", [model], PRECISIONS, lambda it, names=names: it.name in names)
         cases |= {(model, case.name, case.precision, case.view): case for case in made.cases}
 
-    def run(model, name, precision, view="default", programs=PROGRAMS):
-        [result] = score(folder, [cases[model, name, precision, view]], programs)
+    def run(model, name, precision, view="default", programs=None):
+        [result] = score(folder, [cases[model, name, precision, view]], programs or warm_programs())
         assert not (folder / result.case.ours / "manifest.json").exists()
         return result.case, result.answers["compare"], result.answers["explain"]
 
@@ -128,15 +128,15 @@ def test_a_soft_cap_does_not_pass_for_a_wrong_scale_in_heavy_noise(scored, catal
     assert named(explained) == []
 
 
-def scored_alone(folder, seed, model, name, precision, view="default", programs=PROGRAMS):
+def scored_alone(folder, seed, model, name, precision, view="default", programs=None):
     made = make(folder, seed, PROGRAMS / "probe", [model], [precision], lambda it: it.name == name)
-    [result] = score(folder, [case for case in made.cases if case.view == view], programs)
+    [result] = score(folder, [case for case in made.cases if case.view == view], programs or warm_programs())
     return result
 
 
 def test_a_faint_soft_cap_is_only_likened_to_a_scale_until_the_worker_names_it(tmp_path, catalogue_alone):
     """With this seed, a scale of 0.8 fits every row within the noise."""
-    for programs, names in (catalogue_alone, []), (PROGRAMS, ["attention-capped"]):
+    for programs, names in (catalogue_alone, []), (None, ["attention-capped"]):
         result = scored_alone(
             tmp_path / str(len(names)), 5, "minicpmv4_7", "scores-soft-capped", "q4", programs=programs
         )

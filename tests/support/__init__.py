@@ -17,7 +17,7 @@ from .files import (
     write_frames,
     write_json,
 )
-from .programs import check, compare, probe, reference, reference_process
+from .programs import check, compare, probe, reference, reference_process, warm_programs
 
 __all__ = [
     "DEFAULT_PICTURE",
@@ -40,6 +40,7 @@ __all__ = [
     "reference",
     "reference_process",
     "row_errors",
+    "warm_programs",
     "write_frames",
     "write_json",
 ]

@@ -1,12 +1,16 @@
 """Runs the real programs. Each function fails the test unless the exit code is `expect` (None: any)."""
 
+import atexit
 import contextlib
+import functools
 import io
 import json
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from bench.warm import with_warm_worker
 
 from .files import PROGRAMS
 
@@ -23,8 +27,17 @@ class Result:
 
 
 def probe(*arguments, expect=0, **options):
-    """`options` go to subprocess.run."""
-    return _process(PROGRAMS / "probe", arguments, expect, options)
+    """`options` go to subprocess.run. With any, a worker starts afresh, so that it gets them too."""
+    programs = warm_programs() if "--explain" in arguments and not options else PROGRAMS
+    return _process(programs / "probe", arguments, expect, options)
+
+
+@functools.cache
+def warm_programs():
+    """`PROGRAMS`, with a worker that has done its imports."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(with_warm_worker(PROGRAMS))
 
 
 def compare(*arguments, expect=0, **options):
