@@ -12,7 +12,7 @@ from ..errors import InputError
 Stack = Literal["text", "tower"]
 
 _FAULT = re.compile(r"(?P<key>[a-z-]+:[\w./:+-]+)(=(?P<value>[\w.,+-]+))?(@(?P<layers>[^@]*))?", re.ASCII)
-_LAYERS = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
+_RUN = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 
 
 @dataclass(frozen=True)
@@ -158,11 +158,16 @@ def scale_around(healthy: float, *usual: float) -> Scale:
     return Scale(float(healthy), tuple(dict.fromkeys(map(float, within))), limits)
 
 
+def parse_run(text: str) -> range | None:
+    """Such as 5 or 4-7."""
+    match = _RUN.fullmatch(text)
+    return (range(int(match[1]), int(match[2] or match[1]) + 1) or None) if match else None
+
+
 def _parse_layers(spans: str, text: str) -> frozenset[int]:
     layers: set[int] = set()
     for span in spans.split(","):
-        match = _LAYERS.fullmatch(span)
-        if match is None or int(match[2] or match[1]) < int(match[1]):
+        if (run := parse_run(span)) is None:
             raise InputError(f"--fault {text!r}: after @ it wants layers such as 3,7-9")
-        layers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        layers.update(run)
     return frozenset(layers)

@@ -38,7 +38,7 @@ def recognised(steps: Iterable[Step]) -> tuple[Quantiser, set[Tensor]] | None:
     tests = [(trial, matrices) for trial, matrices in alike if matrices - showing][:_TESTED_STEPS]
     if tests and not _agree([trial.size(quantiser, matrices) for trial, matrices in tests]):
         return None
-    return quantiser, {weight for trial in trials for weight in trial.showing(quantiser)}
+    return quantiser, showing.union(*(trial.showing(quantiser) for trial in others))
 
 
 def _agree(sizes: list[float]) -> bool:

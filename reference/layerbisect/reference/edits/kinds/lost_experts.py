@@ -1,6 +1,5 @@
 """Experts that a port loses: their outputs never come back, or its router can't choose them."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...._words import ranges
-from ..edit import Choice, Fault, Plainness
+from ..edit import Choice, Fault, Plainness, parse_run
 from ..offers import Offers, Wording
 from ..patches import Patches
 from .experts import edit_mix, expert_count, find_experts
@@ -65,13 +64,12 @@ def _choice(runs: list[range]) -> Choice:
 
 def _lost(patches: Patches, fault: Fault) -> dict[Any, Tensor]:
     """For each of the fault's modules, which of its experts the value names."""
-    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", fault.value or "")
-    if match is None or (first := int(match[1])) > (last := int(match[2] or match[1])):
+    if (run := parse_run(fault.value or "")) is None:
         raise fault.error("wants an expert's number or a run of them, such as 5 or 4-7")
     numbers = {module: torch.arange(expert_count(module)) for module in find_experts(patches, fault)}
-    if last >= (count := min(map(len, numbers.values()))):
+    if run.stop > (count := min(map(len, numbers.values()))):
         raise fault.error(f"{fault.target!r} has {count} experts, counted from 0")
-    return {module: ((each >= first) & (each <= last)).to(patches.model.device) for module, each in numbers.items()}
+    return {module: torch.isin(each, torch.tensor(run)).to(patches.model.device) for module, each in numbers.items()}
 
 
 def _drop(patches: Patches, fault: Fault) -> None:
