@@ -15,7 +15,10 @@ const BLOCK_VALUES: i64 = 8 << 20;
 /// Beside a product with this many rows, merely widening a matrix again costs less than fresh memory to keep it in.
 const MANY_ROWS: i64 = 384;
 
-/// Under this many weights, a call of oneDNN costs more than it saves.
+/// Up to this many rows, preparing the matrix is much of a product's time.
+const FEW_ROWS: i64 = 64;
+
+/// Under this many weights, another way to multiply costs more than it saves.
 const FEW_WEIGHTS: usize = 1 << 16;
 
 pub struct Budget {
@@ -165,18 +168,22 @@ impl Weight {
     }
 }
 
-/// libtorch multiplies with MKL, which uses AVX-512 only on Intel's processors, so on AMD's oneDNN is nearly twice as
-/// fast. Without AVX-512 oneDNN gains nothing, and its longer sums have twice the rounding error.
 fn product(x: &Tensor, matrix: &Tensor) -> Tensor {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("sse4a") // which only AMD has
-        && is_x86_feature_detected!("avx512f")
-        && tch::utils::has_mkldnn()
         && x.device() == Device::Cpu
         && x.numel() > 0
         && matrix.numel() >= FEW_WEIGHTS
     {
-        return x.to_mkldnn().mkldnn_linear::<Tensor>(&matrix.contiguous(), None).to_dense(None, false);
+        // MKL, libtorch's default, leaves AMD's AVX-512 unused, which makes oneDNN nearly twice as fast. Without
+        // AVX-512 oneDNN gains nothing, and its longer sums have twice the rounding error.
+        if is_x86_feature_detected!("avx512f") && tch::utils::has_mkldnn() {
+            return x.to_mkldnn().mkldnn_linear::<Tensor>(&matrix.contiguous(), None).to_dense(None, false);
+        }
+        // MKL repacks its second operand, so that had better be the small one.
+        if x.dim() == 2 && x.size()[0] <= FEW_ROWS {
+            return matrix.matmul(&x.tr()).tr().contiguous();
+        }
     }
     x.matmul(&matrix.tr())
 }
