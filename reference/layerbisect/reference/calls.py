@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class Calls:
         self.fed = torch.zeros(0, dtype=torch.long)  # every id so far, those of the running call included
         self.earlier_rows = 0  # that the running call is fed again, because the model has no cache
         self.positions = torch.zeros(3, 0, dtype=torch.long)  # of the latest call's new rows
-        self._cache: dict[str, Any] = {}
+        self._caches: dict[str, Any] = {}
         self._used_positions: Tensor | None = None
         stack.enter_context(model.decoder.register_forward_pre_hook(self._enter_decoder, with_kwargs=True))
 
@@ -43,7 +44,7 @@ class Calls:
         """Feeds further tokens in one call."""
         model, prompt, ids, before = self.model, self.prompt, torch.tensor(tokens), len(self.fed)
         self.decoding, self.fed = True, torch.cat([self.fed, ids])
-        if not self._cache:
+        if (name := self._cache_name) is None:
             if prompt.pixels is not None or prompt.positions is not None:
                 raise InputError("--decode: this model returns no known cache, so it can only go on from a text prompt")
             self.earlier_rows = before
@@ -52,7 +53,12 @@ class Calls:
         if positions is None and prompt.positions is not None:
             positions = self._counting_on(len(ids))
         inputs = self._inputs(ids, positions) | model.family.decode_inputs(prompt, before, len(ids))
-        return self._finish(len(ids), model.language(**self._on_device(inputs), **self._cache))
+        return self._finish(len(ids), model.language(**self._on_device(inputs), **{name: self._caches[name]}))
+
+    @cached_property
+    def _cache_name(self) -> str | None:
+        """Under which the model takes back what the prompt's call returned."""
+        return next(iter(accepted(self.model.language.forward, self._caches)), None)
 
     def _inputs(self, ids: Tensor, positions: Tensor | None) -> dict[str, Any]:
         inputs = {"input_ids": ids[None], "use_cache": True}
@@ -72,8 +78,7 @@ class Calls:
 
     def _finish(self, rows: int, output: Any) -> Any:
         if not self.earlier_rows:
-            caches = {name: output[name] for name in CACHE_NAMES if name in output}
-            self._cache = dict(list(accepted(self.model.language.forward, caches).items())[:1])
+            self._caches = {name: output[name] for name in CACHE_NAMES if name in output}
         used = None if self.earlier_rows else self._used_positions
         self.positions = self._counting_on(rows) if used is None else used.reshape(-1, rows)[-3:].expand(3, -1)
         return output

@@ -19,6 +19,11 @@ _FEW_WEIGHTS = 1 << 16  # under this many, a detour through Python costs more th
 _FEW_ROWS = 32
 
 
+def would_gain(model: torch.nn.Module) -> bool:
+    """In a tiny model every product would only pay for the detour."""
+    return any(weight.shape[-2:].numel() >= _FEW_WEIGHTS for weight in model.parameters())
+
+
 def install() -> torch.library.Library:
     """They hold for as long as the result is kept."""
     library = torch.library.Library("aten", "IMPL")

@@ -56,7 +56,6 @@ class Worker:
         if opening.get("protocol") != PROTOCOL:
             raise InputError("`probe` and `reference` are of different releases; install layerbisect again")
         self._channel, self._opening = channel, opening
-        self._kernels = products.install()
         self._port, self._reference = (
             Dump(opening[side], partial(self._fetch, side)) for side in ("ours", "reference")
         )
@@ -74,6 +73,7 @@ class Worker:
         self._session = Session(checkpoint, options)
         if not all(0 <= token < self._session.family.vocabulary for token in opening["reference_ids"]):
             raise InputError(f"REF is not a dump of {opening['model']}; pass the checkpoint that made it as MODEL")
+        self._kernels = products.install() if products.would_gain(self._session.model.module) else None
         self._weights = Weights(self._session.model, budget << 20)
         self.hypotheses = Hypotheses(self._session.model, list(map(Path, opening["hypotheses"])))
 
