@@ -30,11 +30,11 @@ build:
 # Run the tests that need no download; arguments go to pytest
 test *args: build
     cargo test --release --locked --workspace
-    OMP_NUM_THREADS=1 pytest -m "not real and not engine" {{parallel}} "$@"
+    OMP_NUM_THREADS=1 pytest -m "not (real or engine or sweep)" {{parallel}} "$@"
 
 # Run the tests on real weights and engines, which need micromamba, chromium and ffmpeg; arguments go to pytest
 test-real *args: build
-    OMP_NUM_THREADS=1 pytest -m real {{parallel}} "$@"
+    OMP_NUM_THREADS=1 pytest -m "real and not sweep" {{parallel}} "$@"
 
 # Test each real engine and server, healthy and with a bug; VLLM_PYTHON, SGLANG_PYTHON and NEWER_LLAMA_CPP_PREFIX add those three
 test-engines *args: build
@@ -64,7 +64,7 @@ fixtures *args:
 full-size *args: build
     python -m bench.full_size "$@"
 
-# Measure speed; or run one of accuracy, bugs, coverage, experts, healthy, compare_speed, probe_speed and explain_speed, with the further arguments
+# Measure speed; or run one of accuracy, bugs, coverage, experts, healthy, sweeps, compare_speed, probe_speed and explain_speed, with the further arguments
 bench *args: build
     for name in ${1:-compare_speed probe_speed explain_speed}; do python -m "bench.$name" "${@:2}"; done
 

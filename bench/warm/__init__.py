@@ -1,7 +1,7 @@
-"""Spares each `probe --explain` the worker's imports, which on a tiny model take longer than the search.
+"""Spares each run of `probe` the imports of its Python child, which on a tiny model take longer than the work.
 
-`probe` runs the `reference` that lies beside it. Here that hands its socket to a server, which has done the imports and
-forks the real worker. The worker then has the server's environment. Nothing that is timed may use this.
+`probe` runs the `reference` that lies beside it. Here that hands its arguments and streams to a server, which has done
+the imports and forks the real one. That has the server's environment. Nothing that is timed may use this.
 """
 
 import shlex
@@ -29,10 +29,8 @@ def with_warm_worker(programs: Path) -> Iterator[Path]:
             shutil.copy(programs / program, folder)
         listener.bind(str(folder / "socket"))
         listener.listen()
-        usual = shlex.quote(str(Path(sys.executable).with_name("reference")))
         client = shlex.join([sys.executable, "-IS", str(_HERE / "client.py"), listener.getsockname()])
-        script = f'#!/bin/sh\n[ "$1" = --replay-worker ] && exec {client}\nexec {usual} "$@"\n'
-        (folder / "reference").write_text(script)
+        (folder / "reference").write_text(f'#!/bin/sh\nexec {client} "$@"\n')
         (folder / "reference").chmod(0o700)
         command = [sys.executable, "-P", str(_HERE / "server.py"), str(listener.fileno())]
         with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):

@@ -1,5 +1,6 @@
-"""Hands what `probe` gave it to the server at the path in its argument, and lasts as long as the worker."""
+"""client.py SOCKET [ARGUMENTS]: has the server run `reference` in its place, and gives the exit code."""
 
+import json
 import os
 import socket
 import sys
@@ -7,6 +8,6 @@ from pathlib import Path
 
 with socket.socket(socket.AF_UNIX) as server:
     server.connect(sys.argv[1])
-    socket.send_fds(server, [bytes(Path.cwd())], [0, 1, 2])
+    socket.send_fds(server, [json.dumps([str(Path.cwd()), *sys.argv[2:]]).encode()], [0, 1, 2])
     os.close(0)  # `probe` must see its socket close when the worker ends
-    server.recv(1)
+    sys.exit((server.recv(1) or [2])[0])

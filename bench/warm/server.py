@@ -1,6 +1,7 @@
-"""Forks a worker for each client of the socket whose descriptor is its argument. It ends when its input closes."""
+"""Forks `reference` for each client of the socket whose descriptor is its argument. It ends when its input closes."""
 
 import importlib
+import json
 import os
 import select
 import signal
@@ -10,36 +11,37 @@ import traceback
 
 from layerbisect.reference import cli
 
-_LONGEST_PATH = 4096
+_LONGEST_REQUEST = 1 << 16
 
 
 def main() -> None:
     # These are read on import. Each core has a worker of its own.
     os.environ |= {"OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with cli._collector_paused():
-        importlib.import_module("layerbisect.reference.replay.worker")
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a worker
+        for mode in ("replay.worker", "scorer", "weights.handover"):
+            importlib.import_module(f"layerbisect.reference.{mode}")
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a child
     listener = socket.socket(fileno=int(sys.argv[1]))
     while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
         with listener.accept()[0] as client:
             if os.fork() == 0:
-                _become_worker(client)
+                _become_reference(client)
 
 
-def _become_worker(client: socket.socket) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    folder, streams, _, _ = socket.recv_fds(client, _LONGEST_PATH, 3)
-    os.chdir(folder)
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
-    sys.argv[1:] = ["--replay-worker"]
+def _become_reference(client: socket.socket) -> None:
     try:
-        cli.main()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        request, streams, _, _ = socket.recv_fds(client, _LONGEST_REQUEST, 3)
+        folder, *sys.argv[1:] = json.loads(request)
+        os.chdir(folder)
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        client.send(bytes([cli.main()]))
     except Exception:
         traceback.print_exc()
     finally:
-        os._exit(2)  # never back into the server's loop
+        os._exit(0)  # never back into the server's loop
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """A part of `./dev bench coverage`: the architectures that people port most."""
 
 import pytest
-from support import ROOT, warm_programs
+from support import ROOT, sweep, warm_programs
 
 from bench.coverage.trial import attempt
 from fixtures.shrink import Architecture
 
 MODEL_TYPES = [
-    *("gemma3", "gemma3n", "gemma4", "deepseek_v3", "deepseek_v4", "glm4_moe", "gpt_oss"),
+    *("gemma3", sweep("gemma3n"), "gemma4", "deepseek_v3", "deepseek_v4", "glm4_moe", "gpt_oss"),
     *("qwen3_5_moe", "qwen3_vl_moe", "qwen2_5_vl", "llava", "lfm2", "mamba2"),
 ]
 

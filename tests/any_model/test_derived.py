@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from any_port import Subject
-from support import Dump, download, probe, reference
+from support import Dump, download, probe, reference, sweep
 
 OTHER_PROMPT = "Say what the lighthouse keeper saw that winter, and why nobody believed her."
 
@@ -73,7 +73,7 @@ def test_a_bug_in_decode_steps_alone_is_named(tiny, tmp_path):
     assert subject.compare(tmp_path / "again")["tap"] == "decode.layer.1.out"
 
 
-@pytest.mark.parametrize("first_row", [0, 32])
+@pytest.mark.parametrize("first_row", [sweep(0), 32])
 def test_a_lost_shard_is_pinned_to_its_matrix_and_rows(tiny, tmp_path, first_row):
     subject = tiny("gpt_oss" if first_row else "mistral")
     model = subject.load()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from any_port import Subject
-from support import download
+from support import download, sweep
 
 
 def garbled(rows):
@@ -11,7 +11,7 @@ def garbled(rows):
     return rows + (0.3 * rows.float().std(-1, keepdim=True) * noise).to(rows)
 
 
-@pytest.mark.parametrize("matrix", ["self_attn.v_proj", "mlp.gate_proj"])
+@pytest.mark.parametrize("matrix", ["self_attn.v_proj", sweep("mlp.gate_proj")])
 def test_garbage_in_a_block_is_pinned_to_that_block(tiny, tmp_path, matrix):
     subject = tiny("mistral")
     model = subject.load()
@@ -28,7 +28,7 @@ def test_garbage_in_the_residual_is_pinned_to_no_block(tiny, tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("module", "site"), [("mlp.c_fc", "mlp"), ("", None)])
+@pytest.mark.parametrize(("module", "site"), [sweep("mlp.c_fc", "mlp"), ("", None)])
 def test_a_trained_mlp_is_not_blamed_for_garbage_in_the_residual(tmp_path, module, site):
     gpt2 = Subject(download("openai-community/gpt2"), tmp_path, "--raw")
     model = gpt2.load()

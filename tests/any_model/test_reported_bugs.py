@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import reference, warm_programs
+from support import reference, sweep, warm_programs
 from transformers.models.mistral import modeling_mistral
 
 from bench.bugs.cases import Case
@@ -76,6 +76,7 @@ def test_the_projector_may_read_another_layer_of_the_tower(layer, tmp_path):
     assert cause["reproduce"][-1] == f"config-value:vision_feature_layer={layer}" and result.is_named()
 
 
+@pytest.mark.sweep
 def test_per_layer_inputs_are_rounded_by_the_ports_quantiser(tmp_path):
     """Their noise would hide this bug at 4 bits."""
 
@@ -122,7 +123,7 @@ def test_a_reported_bug_is_named(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("global-expert-ids-dropped", "experts-dropped"),
+        sweep("global-expert-ids-dropped", "experts-dropped"),
         ("rope-layers-inverted", "config-swapped"),
         ("llama-permutation-undone-needlessly", "rope-pairs"),
     ],
@@ -137,7 +138,7 @@ def test_a_quantiser_that_fits_a_bug_in_one_layer_is_not_taken_for_the_ports(tmp
     assert result.has_first_tap() and not result.has_wrong_name()
 
 
-@pytest.mark.parametrize("name", ["alibi-slopes-per-rank", "cache-write-misses-next-head"])
+@pytest.mark.parametrize("name", ["alibi-slopes-per-rank", sweep("cache-write-misses-next-head")])
 def test_an_edit_that_is_a_part_of_the_bug_is_not_named_at_4_bits(name, tmp_path):
     result = scored(BUGS[name], "q4", tmp_path)
     assert result.answer.causes == [] and result.has_first_tap() and result.is_pinned()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MODELS, PHOTO, PORTRAIT, check, probe, reference, write_json
+from support import MODELS, PHOTO, PORTRAIT, check, probe, reference, warm_check, write_json
 
 LLAMA, VISION = MODELS / "llama", MODELS / "qwen3_vl"
 MAKING = "making the reference"
@@ -38,32 +38,32 @@ def test_one_command_gives_what_the_three_do_and_a_second_run_runs_no_model(cach
 
 def test_without_input_the_dump_gives_the_ids_and_image_rows():
     ours = port(VISION, "--dtype", "bf16", "--fault", "gqa-tiled")
-    report = check(VISION, ours, "--json", expect=1).json
+    report = warm_check(VISION, ours, "--json", expect=1).json
     assert (report["tap"], report["cause"]["id"]) == ("layer.0.out", "gqa-tiled")
     assert any("the tower are not checked" in notice for notice in report["notices"])
     Path(ours, "pooled.f32").unlink()
     for file in Path(ours).glob("deepstack.*"):
         file.unlink()
     Path(ours, "embed.f32").unlink()
-    assert "neither pooled nor embed; pass the request" in check(VISION, ours, expect=2).stderr
+    assert "neither pooled nor embed; pass the request" in warm_check(VISION, ours, expect=2).stderr
 
 
 def test_image_rows_are_taken_from_embed_and_text_positions_are_not_taken_on_trust():
     model = MODELS / "idefics3"
     Path(ours := port(model), "pooled.f32").unlink()
-    assert check(model, ours, "--json").json["verdict"] == "match"
+    assert warm_check(model, ours, "--json").json["verdict"] == "match"
     port(model, "--fault", "positions-restart-per-chunk=32", folder="restarted")
-    done = check(model, "restarted", "--json", expect=1)
+    done = warm_check(model, "restarted", "--json", expect=1)
     assert (done.json["tap"], done.json["cause"]["id"]) == ("positions", "positions-restart-per-chunk")
 
 
 def test_the_rounding_is_worked_out():
     for dtype in "f32", "f16", "bf16", "q8", "q4":
-        report = check(LLAMA, port(LLAMA, "--dtype", dtype, folder=dtype), "--json").json
+        report = warm_check(LLAMA, port(LLAMA, "--dtype", dtype, folder=dtype), "--json").json
         assert report["precision_source"] == "assumed"
         # In so narrow a model, 8-bit weights round about as bf16 does.
         assert re.search(f"looks like ({dtype}{'|bf16' * (dtype == 'q8')})'s", report["notices"][0]), report["notices"]
-    report = check(LLAMA, port(LLAMA, "--dtype", "q4", "--fault", "gate-up-swapped@1"), "--json", expect=1).json
+    report = warm_check(LLAMA, port(LLAMA, "--dtype", "q4", "--fault", "gate-up-swapped@1"), "--json", expect=1).json
     assert (report["tap"], report["cause"]["id"]) == ("layer.1.out", "gate-up-swapped")
 
 
@@ -72,19 +72,19 @@ def test_another_picture_or_model_makes_another_reference_and_the_cache_stays_wi
     shutil.copy(PHOTO, "picture")
     content = [{"type": "image_url", "image_url": {"url": "picture"}}, {"type": "text", "text": "Hi"}]
     request = ["--messages", write_json(Path("chat.json"), [{"role": "user", "content": content}])]
-    check(model, port(model, *request), *request)
+    warm_check(model, port(model, *request), *request)
     shutil.copy(PORTRAIT, "picture")
-    assert MAKING in check(model, port(model, *request, folder="other"), *request).stderr
+    assert MAKING in warm_check(model, port(model, *request, folder="other"), *request).stderr
     Path(model, "model.safetensors").touch()
-    assert MAKING in check(model, "other", *request).stderr
+    assert MAKING in warm_check(model, "other", *request).stderr
     kept = sorted(cache.iterdir(), key=os.path.getmtime)
     assert len(kept) == 3
 
     (cache / "notes").mkdir()
     room = 1.1 * sum(file.stat().st_size for file in kept[-1].iterdir()) / 1e9
-    check(model, "other", *request, "--cache-limit", room)
+    warm_check(model, "other", *request, "--cache-limit", room)
     assert set(cache.iterdir()) == {kept[-1], cache / "notes"}
-    assert "removed" in check("--clear-cache").stderr
+    assert "removed" in warm_check("--clear-cache").stderr
     assert list(cache.iterdir()) == [cache / "notes"]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support import DEFAULT_PICTURE, check
+from support import DEFAULT_PICTURE, check, sweep
 from support.engines import environment, named_by
 from support.gguf_files import write_mmproj, write_model
 from support.llama_cpp import install, quantize
@@ -66,7 +66,7 @@ def test_a_healthy_llama_server_passes(smollm, gguf):
     ("flags", "cause", "value"),
     [
         (["--rope-freq-base", 50000], "rope-theta", 50000),
-        (["--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.01"], "norm-eps", 0.01),
+        sweep(["--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.01"], "norm-eps", 0.01),
         (["--chat-template", "chatml"], "text-lost", None),  # which lacks the model's own system turn
     ],
     ids=["rope", "epsilon", "template"],

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import MODELS, check
+from support import MODELS, check, warm_check
 from toy_server import Engine, Server
 
 LLAMA = MODELS / "llama"
@@ -54,7 +54,7 @@ def replying(*answer, **headers):
 def test_a_bad_answer_is_an_error(engine, interfere, message, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with Server(engine, interfere=interfere) as server:
-        done = check(LLAMA, "--server", server.url, "--timeout", 1 if interfere is stall else 60, expect=2)
+        done = warm_check(LLAMA, "--server", server.url, "--timeout", 1 if interfere is stall else 60, expect=2)
     assert re.search(f"error: .*{message}", done.stderr), done.stderr
     assert (done.stdout, KEY in done.stderr, "\x1b" in done.stderr) == ("", False, False)
 
@@ -91,7 +91,7 @@ def test_a_short_context_ends_the_lengths_with_a_notice(engine):
         return len(body.get("prompt", [])) + body["max_tokens"] > 200 and handler.reply(400, too_long)
 
     with Server(engine, interfere=refuse) as server:
-        report = check(LLAMA, "--server", server.url, "--json").json
+        report = warm_check(LLAMA, "--server", server.url, "--json").json
     assert "prompts of up to 129 tokens" in report["server"]["passed"]
     assert "A prompt of 257 tokens is past the server's context." in report["notices"]
 
@@ -108,5 +108,5 @@ def test_wrong_calls_fail_at_once(engine):
         (["ours", "--server", server.url], "cannot be used with"),
         ([], "a dump or --server URL"),
     ]:
-        said = check(LLAMA, *flags, expect=2).stderr
+        said = warm_check(LLAMA, *flags, expect=2).stderr
         assert message in said and KEY not in said, said

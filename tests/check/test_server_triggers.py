@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MODELS, PHOTO, check
+from support import MODELS, PHOTO, warm_check
 from toy_server import Engine, Server
 
 from fixtures.shrink import Architecture, shrink
@@ -18,13 +18,13 @@ def hunt(server, *flags, model=LLAMA, expect=1, seconds=0):
     """With no time for the cause, unless a test asks for it."""
     limit = ["--time-limit", seconds] if expect else []
     flags = ["--server", server.url, "--seed", 1, "--longest", 400, *limit, "--json", *flags]
-    return check(model, *flags, expect=expect).json
+    return warm_check(model, *flags, expect=expect).json
 
 
 def replay(report, expect):
     command = shlex.split(report["server"]["trigger"]["replay"])
     assert json.loads(Path(report["server"]["trigger"]["file"]).read_text())["replay"] == shlex.join(command)
-    return check(*command[2:], *(["--time-limit", 0] if expect else []), "--json", expect=expect).json
+    return warm_check(*command[2:], *(["--time-limit", 0] if expect else []), "--json", expect=expect).json
 
 
 class LosesFirstChunk(Engine):

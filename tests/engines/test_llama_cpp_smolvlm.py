@@ -1,10 +1,11 @@
 """Verdicts and causes on the real llama.cpp with real weights."""
 
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
-from support import compare, probe, reference
+from support import compare, probe, reference, sweep
 from support.gguf_files import write_mmproj, write_model
 from support.guides import run_guide
 from support.llama_cpp import llama_capture, quantize
@@ -17,6 +18,7 @@ PROMPT = (
     "since 1958, yet smoke was rising from one chimney, and a small red boat lay on the beach with its oars still wet."
 )
 ASK = ["--raw", "--prompt", PROMPT]
+PRECISIONS = {"F16": "f16", "Q8_0": "q8", "Q4_K_M": "q4", "Q4_0": "q4"}
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +62,13 @@ def last_layer(report):
     return next(tap["median"] for tap in report["taps"] if tap["tap"] == "layer.29.out")
 
 
-@pytest.mark.parametrize("micro_batch", [512, 16])
-@pytest.mark.parametrize(("kind", "precision"), [("F16", "f16"), ("Q8_0", "q8"), ("Q4_K_M", "q4"), ("Q4_0", "q4")])
-def test_healthy_runs_pass(tmp_path, request, ref, gguf, kind, precision, micro_batch):
+@pytest.mark.parametrize(
+    ("kind", "micro_batch"), [*product(["F16", "Q8_0", "Q4_0"], [512, 16]), ("Q4_K_M", 512), sweep("Q4_K_M", 16)]
+)
+def test_healthy_runs_pass(tmp_path, request, ref, gguf, kind, micro_batch):
     llama_capture(gguf(kind), *ASK, "--ubatch-size", micro_batch, "--dump", tmp_path)
     report = compare(ref, tmp_path, "--json").json
-    assert (report["verdict"], report["precision"]) == ("noise", precision)
+    assert (report["verdict"], report["precision"]) == ("noise", PRECISIONS[kind])
     assert set(report["unchecked"]) <= {"pooled"}
     if micro_batch == 16 and kind in ("Q8_0", "Q4_K_M"):  # only these, since each takes seconds
         assert probe("--explain", ref, tmp_path, "--json").json["cause"] is None
@@ -74,7 +77,7 @@ def test_healthy_runs_pass(tmp_path, request, ref, gguf, kind, precision, micro_
         assert last_layer(closer) < 0.03 and last_layer(report) > 0.2
 
 
-@pytest.mark.parametrize(("kind", "micro_batch"), [("F16", 16), ("Q8_0", 512), ("Q4_0", 16)])
+@pytest.mark.parametrize(("kind", "micro_batch"), [sweep("F16", 16), ("Q8_0", 512), ("Q4_0", 16)])
 def test_unpermuted_q_and_k(tmp_path, ref, gguf, kind, micro_batch):
     llama_capture(file := gguf(kind, ("permute",)), *ASK, "--ubatch-size", micro_batch, "--dump", tmp_path)
     weights = ["--weights", file] if kind == "Q4_0" else []
@@ -83,7 +86,7 @@ def test_unpermuted_q_and_k(tmp_path, ref, gguf, kind, micro_batch):
     assert sum("weight is permuted" in notice for notice in report["notices"]) == len(weights)
 
 
-@pytest.mark.parametrize(("kind", "micro_batch"), [("F16", 512), ("Q8_0", 16), ("Q4_0", 16)])
+@pytest.mark.parametrize(("kind", "micro_batch"), [("F16", 512), sweep("Q8_0", 16), ("Q4_0", 16)])
 def test_a_wrong_rope_base(tmp_path, request, gguf, kind, micro_batch):
     llama_capture(gguf(kind), *ASK, "--ubatch-size", micro_batch, "--rope-freq-base", 10000, "--dump", tmp_path)
     ref = request.getfixturevalue("ref_with_q4_weights" if kind == "Q4_0" else "ref")

@@ -62,6 +62,7 @@ def test_the_floor_is_that_of_the_activations(quantised, scheme, precision):
     assert with_weights < without and floor == pytest.approx(with_weights, rel=0.35)
 
 
+@pytest.mark.sweep
 def test_smolvlm_in_mlx(tmp_path, smolvlm):
     """MLX's converter quantises the connector too."""
     ask = [smolvlm, "--image", PHOTO, "--no-slices", "--prompt", "Describe it.", "--floor", "bf16,q4"]

@@ -8,7 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import MODELS, ROOT, Dump, edited_checkpoint, probe, reference, row_errors
+from support import MODELS, ROOT, Dump, edited_checkpoint, probe, reference, row_errors, sweep
 from support.guides import run_guide
 
 BLOCKS = ["--taps", "layers,layer.*.attn,layer.*.mlp"]
@@ -37,6 +37,11 @@ def lost_channels(tmp_path_factory):
     return folder / "ours"
 
 
+@pytest.fixture(scope="module")
+def lost_report(ref, lost_channels):
+    return explain(ref, lost_channels, "--precision", "f32", "--repro", lost_channels.with_name("repro"))
+
+
 def explain(ref, ours, *flags, expect=1):
     return probe("--explain", ref, ours, "--json", *flags, expect=expect).json
 
@@ -47,24 +52,24 @@ def bare_port(folder, *flags):
     return folder
 
 
-def test_a_bug_outside_the_catalogue_gets_its_block_rows_and_channels(ref, lost_channels):
-    report = explain(ref, lost_channels, "--precision", "f32")
-    assert (report["cause"], report["causes"], report["tap"]) == (None, [], "layer.2.mlp")
-    step = report["step"]
+def test_a_bug_outside_the_catalogue_gets_its_block_rows_and_channels(ref, lost_report):
+    assert (lost_report["cause"], lost_report["causes"], lost_report["tap"]) == (None, [], "layer.2.mlp")
+    step = lost_report["step"]
     assert (step["tap"], step["block"], step["channels"]) == ("layer.2.mlp", "mlp", LOST_CHANNELS)
     assert step["rows"] == list(range(len(Dump(ref)["ids"])))
     assert step["shape"] == "output channels 5-6, 40 of `mlp.down_proj` contribute nothing"
 
 
-def test_repro_writes_the_step_as_private_npy_files(ref, lost_channels, tmp_path):
-    explain(ref, lost_channels, "--repro", tmp_path / "repro")
-    written = {file.stem: np.load(file) for file in (tmp_path / "repro").iterdir()}
+@pytest.mark.usefixtures("lost_report")
+def test_repro_writes_the_step_as_private_npy_files(ref, lost_channels):
+    files = list(lost_channels.with_name("repro").iterdir())
+    written = {file.stem: np.load(file) for file in files}
     truth = Dump(ref)
     assert row_errors(truth["layer.1.out"] + truth["layer.2.attn"], written["input"]).max() < 1e-4
     assert row_errors(truth["layer.2.mlp"], written["expected"]).max() < 1e-4
     assert written["actual"].tobytes() == (lost_channels / "layer.2.mlp.f32").read_bytes()
     assert np.array_equal(written["positions"], truth["positions"])
-    assert {stat.S_IMODE(file.stat().st_mode) for file in (tmp_path / "repro").iterdir()} == {0o600}
+    assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
 
 
 def test_two_faults_are_named_with_their_values_and_layers(ref, tmp_path):
@@ -89,8 +94,10 @@ def test_the_chunk_size_is_found_and_the_printed_flag_makes_the_same_mistake(ref
     assert (again / "final_norm.f32").read_bytes() == (ours / "final_norm.f32").read_bytes()
 
 
-def test_a_quantised_port_without_precision_gets_a_hint_and_no_name(ref, tmp_path):
-    report = explain(ref, bare_port(tmp_path / "ours", "--dtype", "q4"))
+@pytest.mark.parametrize("family", ["llama", sweep("minicpmv4_7")])
+def test_a_quantised_port_without_precision_gets_a_hint_and_no_name(tmp_path, family):
+    reference(MODELS / family, "--dump", tmp_path / "ref")
+    report = explain(tmp_path / "ref", bare_port(tmp_path / "ours", MODELS / family, "--dtype", "q4"))
     assert report["cause"] is None
     assert "--precision q4" in report["next"]
 
@@ -156,6 +163,7 @@ def test_a_layer_that_is_all_nan_gets_no_name(ref, tmp_path, layer):
     assert "f16-overflow and delta-l2-mean fit equally well" in report["next"]
 
 
+@pytest.mark.sweep
 def test_a_faint_fitted_value_is_a_resemblance_until_the_noise_is_finer(ref, tmp_path):
     def at(dtype):
         port = bare_port(tmp_path / dtype, "--fault", "attn-scale=0.85", "--dtype", dtype)

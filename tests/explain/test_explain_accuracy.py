@@ -1,9 +1,10 @@
 """A quick part of `./dev bench accuracy`: ports made by patching transformers, dumped bare."""
 
 import shutil
+from itertools import product
 
 import pytest
-from support import PROGRAMS, warm_programs
+from support import PROGRAMS, sweep, warm_programs
 
 from bench.accuracy.bugs import BUGS
 from bench.accuracy.make import make
@@ -74,8 +75,10 @@ def named(answer):
     return [cause["id"] for cause in answer.causes]
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(("model", "name"), ports(dict.fromkeys(FAULTS, HEALTHY)))
+@pytest.mark.parametrize("model", FAULTS)
+@pytest.mark.parametrize(
+    ("name", "precision"), [*product(HEALTHY, ["f32", "bf16"]), (HEALTHY[0], "q4"), sweep(HEALTHY[1], "q4")]
+)
 def test_a_healthy_port_passes(scored, model, name, precision):
     _, compared, explained = scored(model, name, precision)
     assert (compared.code, explained.code, named(explained)) == (0, 0, [])
@@ -115,7 +118,7 @@ def test_the_catalogue_locates_a_bug_that_it_lacks_and_gives_no_name(scored, cat
     ("model", "name", "derived"),
     [
         ("minicpmv4_7", "conv-kernel-reversed", ["weight-kernel-flipped"]),
-        ("qwen3_vl", "tower-biases-lost", ["weight-zero", "weight-zero"]),
+        sweep("qwen3_vl", "tower-biases-lost", ["weight-zero", "weight-zero"]),
     ],
 )
 def test_the_worker_names_what_the_catalogue_lacks(scored, model, name, derived):
@@ -157,7 +160,7 @@ def test_other_tokens_in_decode_are_an_effect_of_wrong_positions(tmp_path):
     assert {result.case.first_tap, *(answer.tap for answer in result.answers.values())} == {"decode.positions"}
 
 
-@pytest.mark.parametrize(("name", "precision"), [("delta-l2-mean", "bf16"), ("mlp-tail-dropped", "q4")])
+@pytest.mark.parametrize(("name", "precision"), [("delta-l2-mean", "bf16"), sweep("mlp-tail-dropped", "q4")])
 def test_explain_keeps_the_one_layer_that_compare_found(tmp_path, name, precision):
     """With this seed, the first blows up in a late layer, and the second stays within the limit of a replay."""
     result = scored_alone(tmp_path, 4, "minicpmv4_7", name, precision)

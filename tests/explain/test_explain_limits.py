@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import MODELS, Dump, compare, download, probe, reference
+from support import MODELS, Dump, compare, download, probe, reference, sweep
 
 from bench.healthy import engines
 
@@ -82,7 +82,7 @@ def test_a_real_overflow_of_f16_is_named(tmp_path):
     assert (report["tap"], report["cause"]["id"]) == ("layer.1.out", "f16-overflow")
 
 
-@pytest.mark.parametrize("hidden", [slice(-1, None), slice(0, 5), slice(None, None, 2)])
+@pytest.mark.parametrize("hidden", [slice(-1, None), sweep(slice(0, 5)), sweep(slice(None, None, 2))])
 def test_a_mask_that_is_wrong_in_decode_steps_is_placed_there(ref, tmp_path, hidden):
     model = load(torch.bfloat16)
 

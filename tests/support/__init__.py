@@ -17,7 +17,8 @@ from .files import (
     write_frames,
     write_json,
 )
-from .programs import check, compare, probe, reference, reference_process, warm_programs
+from .marks import sweep
+from .programs import check, compare, probe, reference, reference_process, warm_check, warm_programs
 
 __all__ = [
     "DEFAULT_PICTURE",
@@ -40,6 +41,8 @@ __all__ = [
     "reference",
     "reference_process",
     "row_errors",
+    "sweep",
+    "warm_check",
     "warm_programs",
     "write_frames",
     "write_json",

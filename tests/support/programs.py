@@ -27,8 +27,8 @@ class Result:
 
 
 def probe(*arguments, expect=0, **options):
-    """`options` go to subprocess.run. With any, a worker starts afresh, so that it gets them too."""
-    programs = warm_programs() if "--explain" in arguments and not options else PROGRAMS
+    """`options` go to subprocess.run. With any, its Python child starts afresh, so that it gets them too."""
+    programs = PROGRAMS if options or {"--explain", "--weights"}.isdisjoint(arguments) else warm_programs()
     return _process(programs / "probe", arguments, expect, options)
 
 
@@ -51,6 +51,11 @@ def reference_process(*arguments, expect=0, **options):
 
 def check(*arguments, expect=0, **options):
     return _process(Path(sys.executable).parent / "layerbisect", ["check", *arguments], expect, options)
+
+
+def warm_check(*arguments, expect=0, **options):
+    """What `layerbisect check` runs, without the seconds of imports."""
+    return _process(warm_programs() / "probe", ["--check", *arguments], expect, options)
 
 
 def reference(*arguments, expect=0):
