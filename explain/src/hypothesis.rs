@@ -162,10 +162,12 @@ impl Candidate {
         matches!(self.parameter(), Parameter::Scale(_) | Parameter::Rows(_) | Parameter::Offset(_))
     }
 
-    /// Whether it surely changes none of the first `rows`.
-    pub(crate) fn spares(&self, rows: usize) -> bool {
-        matches!(self.parameter(), Parameter::Rows(count) if count.spares_earlier_rows)
-            && self.setting.number >= rows as f64
+    /// How many first rows it surely leaves as they are.
+    pub(crate) fn spared_rows(&self) -> usize {
+        match self.parameter() {
+            Parameter::Rows(count) if count.spares_earlier_rows => self.setting.number as usize,
+            _ => 0,
+        }
     }
 
     pub(crate) fn at(&self, setting: Setting) -> Self {

@@ -5,9 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
 use layerbisect_dump::{Part, Precision, Site};
+use ndarray::s;
 
 use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step, StepInputs};
-use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, Scale, Scoped, Setting};
+use crate::hypothesis::{Candidate, Candidates, Hypothesis, Parameter, RowCount, Scale, Scoped, Setting};
 use crate::progress::Progress;
 use crate::residuals::{Replays, Residuals};
 use crate::search::{Findings, Search};
@@ -106,6 +107,11 @@ impl Synthetic {
         self.add_with(Parameter::Scale(scale), signature).at_number(usual)
     }
 
+    /// The same for one whose value is the row at which its signature starts.
+    pub fn add_window(&mut self, signature: Matrix) -> Candidate {
+        self.add_with(Parameter::Rows(RowCount { is_period: false, spares_earlier_rows: true }), signature)
+    }
+
     /// Hypotheses that the port doesn't have, from far under the noise to far above it. Every tenth has a value.
     pub fn add_decoys(&mut self, count: usize) {
         for index in 0..count {
@@ -139,8 +145,11 @@ impl Synthetic {
     fn exact(&self, step: usize, mistakes: &Candidates) -> Option<Matrix> {
         let mut output = self.healthy[step].clone();
         for mistake in &mistakes.0 {
-            let size = if mistake.has_value() { mistake.setting.number.ln() as f32 } else { 1.0 };
-            output.scaled_add(NOISE * size, &self.hypotheses[mistake.key().parse::<usize>().ok()?].1);
+            let is_scaled = matches!(mistake.parameter(), Parameter::Scale(_));
+            let size = if is_scaled { mistake.setting.number.ln() as f32 } else { 1.0 };
+            let (signature, rows) =
+                (&self.hypotheses[mistake.key().parse::<usize>().ok()?].1, s![mistake.spared_rows().min(ROWS).., ..]);
+            output.slice_mut(rows).scaled_add(NOISE * size, &signature.slice(rows));
         }
         Some(output)
     }
@@ -189,7 +198,7 @@ impl Backend for Synthetic {
     ) -> Option<Matrix> {
         self.shorter_replays.borrow_mut().push(rows);
         let all = if noise.is_some() { self.replay(step, mistakes, noise) } else { self.exact(step, mistakes) };
-        Some(all?.slice(ndarray::s![..rows, ..]).to_owned())
+        Some(all?.slice(s![..rows, ..]).to_owned())
     }
 
     fn near_ties(&self, _: usize, _: &Candidates, _: Draw) -> Option<Vec<NearTie>> {

@@ -136,8 +136,8 @@ impl FloatEvidence {
 impl Evidence for FloatEvidence {
     /// Grows with the square of a small error and the logarithm of a large one, so that explaining some rows well
     /// counts for more than getting nearer in all of them.
-    fn loss(&self, replay: &Matrix) -> f64 {
-        self.squared_errors(replay).into_iter().map(f64::ln_1p).sum()
+    fn losses(&self, replay: &Matrix) -> Vec<f64> {
+        self.squared_errors(replay).into_iter().map(f64::ln_1p).collect()
     }
 
     /// A row adds one term for all its channels, so a small difference stands for high odds.

@@ -35,8 +35,12 @@ pub struct Replay {
 
 /// What the port's output of one step says about a replay of it.
 trait Evidence {
-    /// How badly the replay fits. Only differences mean anything.
-    fn loss(&self, replay: &Matrix) -> f64;
+    /// How badly the replay fits each of the port's rows. Only differences mean anything.
+    fn losses(&self, replay: &Matrix) -> Vec<f64>;
+
+    fn loss(&self, replay: &Matrix) -> f64 {
+        self.losses(replay).into_iter().sum()
+    }
 
     /// The least difference of two losses that says anything about a value.
     fn least_gain(&self) -> f64;
@@ -107,7 +111,15 @@ impl<'a> Residuals<'a> {
 
     /// Infinite if the mistakes make a replay impossible.
     pub fn loss(&self, steps: &[usize], mistakes: &Candidates) -> f64 {
-        let loss = |step: usize| Some(self.evidence(step)?.loss(&*self.comparable(step, mistakes)?));
+        self.loss_before(usize::MAX, steps, mistakes)
+    }
+
+    /// The same for the rows before `end` alone.
+    pub fn loss_before(&self, end: usize, steps: &[usize], mistakes: &Candidates) -> f64 {
+        let loss = |step: usize| {
+            let losses = self.evidence(step)?.losses(&*self.comparable(step, mistakes)?);
+            Some(losses.into_iter().take(end.saturating_sub(self.replays.observed(step)?.first_row())).sum())
+        };
         steps.iter().map(|&step| loss(step).unwrap_or(f64::INFINITY)).sum()
     }
 

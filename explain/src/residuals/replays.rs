@@ -119,7 +119,7 @@ impl<'a> Replays<'a> {
             if candidate.hypothesis.traits.reaches_later_steps {
                 return Some(candidate.clone());
             }
-            if self.step(step).is_text() && candidate.spares(self.step(step).context) {
+            if self.step(step).is_text() && candidate.spared_rows() >= self.step(step).context.max(1) {
                 return None;
             }
             let scope = self.scope(step, candidate)?;

@@ -63,8 +63,8 @@ fn finite_row(replay: &Matrix, row: usize) -> [f32; TOP_LOGITS + 1] {
 }
 
 impl Evidence for TokenEvidence {
-    fn loss(&self, replay: &Matrix) -> f64 {
-        self.rows(replay).map(|row| row.surprise).sum()
+    fn losses(&self, replay: &Matrix) -> Vec<f64> {
+        self.rows(replay).map(|row| row.surprise).collect()
     }
 
     /// The loss is a log-likelihood, which falls by this much within one standard error of the best value.

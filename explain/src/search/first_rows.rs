@@ -67,10 +67,7 @@ pub fn not_refuted(
     base: &Candidates,
     guesses: Vec<Vec<Candidate>>,
 ) -> Vec<Vec<Candidate>> {
-    let (fitter, step) = (Fitter::new(rows, steps, base), rows.step(steps[0]));
-    let stage = format!("trying hypotheses on {} rows of {}", step.context, step.to);
-    let tried = |guesses| fitter.first_trials(guesses);
-    let trials: Vec<Vec<Trial>> = rows.replays.progress.over(stage, guesses.into_iter()).map(tried).collect();
+    let trials = tried(rows, steps, base, guesses);
     let best = trials.iter().flatten().map(|trial| trial.loss).fold(rows.loss(steps, base), f64::min);
     let limit = best + budget::REFUTING_LOSS * steps.len() as f64;
     let kept = |trials: Vec<Trial>| {
@@ -83,6 +80,31 @@ pub fn not_refuted(
         trials.into_iter().enumerate().filter(is_kept).map(|(_, trial)| trial.candidate).collect()
     };
     trials.into_iter().map(kept).collect()
+}
+
+/// A guess such as a window of 32 leaves that many rows as they are. It needs no replay if another guess fits those far
+/// better, so such guesses go last.
+fn tried(rows: &Residuals, steps: &[usize], base: &Candidates, guesses: Vec<Vec<Candidate>>) -> Vec<Vec<Trial>> {
+    let (fitter, step) = (Fitter::new(rows, steps, base), rows.step(steps[0]));
+    let mut trials: Vec<Vec<Trial>> = vec![Vec::new(); guesses.len()];
+    let mut waiting = Vec::from_iter(guesses.into_iter().enumerate());
+    waiting.sort_by_key(|(_, guesses)| guesses.iter().any(|guess| guess.spared_rows() > 0));
+    let stage = format!("trying hypotheses on {} rows of {}", step.context, step.to);
+    for (index, mut guesses) in rows.replays.progress.over(stage, waiting.into_iter()) {
+        // The least number stays, to be refined.
+        let least = guesses.iter().map(Candidate::spared_rows).min().unwrap_or(0);
+        let refutes = |best: &Trial, spared: usize| {
+            let gain =
+                rows.loss_before(spared, steps, base) - rows.loss_before(spared, steps, &base.with(&best.candidate));
+            gain > budget::REFUTING_LOSS * steps.len() as f64
+        };
+        let best = trials.iter().flatten().min_by(|a, b| a.loss.total_cmp(&b.loss));
+        guesses.retain(|guess| {
+            guess.spared_rows() == least || !best.is_some_and(|best| refutes(best, guess.spared_rows()))
+        });
+        trials[index] = fitter.first_trials(guesses);
+    }
+    trials
 }
 
 impl Backend for FirstRows<'_> {

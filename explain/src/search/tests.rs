@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use indicatif::ProgressBar;
 
+use super::first_rows::not_refuted;
 use super::group::{Found, Group};
 use crate::budget::GLANCED_ROWS;
 use crate::hypothesis::Candidates;
@@ -154,31 +155,46 @@ fn a_mistake_under_the_noise_gives_way_to_a_rare_one_that_it_is_a_part_of() {
     }
 }
 
-#[test]
-fn a_costly_step_is_searched_on_its_first_rows() {
+/// A costly port among many decoys, after a search that has found its bug of this size.
+fn searched_costly_port(size: f32) -> Synthetic {
     let mut port = Synthetic::new(0, 1);
     port.make_costly();
     port.add_decoys(300);
-    let signature = port.random("bug") * 10.0;
+    let signature = port.random("bug") * size;
     port.plant(&signature, [0]);
     port.add(signature);
     let found = Group::new(&port.residuals(), &[0], Candidates::HEALTHY, true).search();
     assert!(matches!(found, Found::Proved(proved) if proved.to_string() == "300@0;"));
-    assert_eq!(port.whole_replays.get(), 2);
+    port
+}
+
+#[test]
+fn a_costly_step_is_searched_on_its_first_rows() {
+    assert_eq!(searched_costly_port(10.0).whole_replays.get(), 2);
 }
 
 #[test]
 fn a_gross_error_drops_most_hypotheses_at_a_glance() {
-    let mut port = Synthetic::new(0, 1);
-    port.make_costly();
-    port.add_decoys(300);
-    let signature = port.random("bug") * 30.0;
-    port.plant(&signature, [0]);
-    port.add(signature);
-    let found = Group::new(&port.residuals(), &[0], Candidates::HEALTHY, true).search();
-    assert!(matches!(found, Found::Proved(proved) if proved.to_string() == "300@0;"));
-    let beyond_a_glance = port.shorter_replays.borrow().iter().filter(|&&rows| rows > GLANCED_ROWS).count();
+    let replays = searched_costly_port(30.0).shorter_replays.take();
+    let beyond_a_glance = replays.iter().filter(|&&rows| rows > GLANCED_ROWS).count();
     assert!(beyond_a_glance < 150, "{beyond_a_glance}");
+}
+
+#[test]
+fn a_window_is_not_replayed_if_the_rows_that_it_spares_are_wrong() {
+    let sieved = |first_wrong_row: usize| {
+        let mut port = Synthetic::new(0, 1);
+        let signature = port.random("bug") * 10.0;
+        let mut error = signature.clone();
+        error.slice_mut(ndarray::s![..first_wrong_row, ..]).fill(0.0);
+        port.plant(&error, [0]);
+        let (window, everywhere) = (port.add_window(signature.clone()), port.add(signature));
+        let guesses = vec![[8.0, 16.0, 32.0].map(|rows| window.at_number(rows)).into(), vec![everywhere]];
+        let kept = not_refuted(&port.residuals(), &[0], Candidates::HEALTHY, guesses);
+        (Candidates(kept.concat()).to_string(), port.whole_replays.get())
+    };
+    assert_eq!(sieved(0), ("0=8@0;1@0;".into(), 3));
+    assert_eq!(sieved(32), ("0=32@0;".into(), 5));
 }
 
 #[test]
