@@ -139,7 +139,7 @@ def scored_alone(folder, seed, model, name, precision, view="default", programs=
 
 def test_a_faint_soft_cap_is_only_likened_to_a_scale_until_the_worker_names_it(tmp_path, catalogue_alone):
     """With this seed, a scale of 0.8 fits every row within the noise."""
-    for programs, names in (catalogue_alone, []), (None, ["attention-capped"]):
+    for programs, names in (catalogue_alone, []), (warm_programs(), ["attention-capped"]):
         result = scored_alone(
             tmp_path / str(len(names)), 5, "minicpmv4_7", "scores-soft-capped", "q4", programs=programs
         )

@@ -21,7 +21,7 @@ _FEW_ROWS = 32
 
 def would_gain(model: torch.nn.Module) -> bool:
     """In a tiny model every product would only pay for the detour."""
-    return any(weight.shape[-2:].numel() >= _FEW_WEIGHTS for weight in model.parameters())
+    return any(map(_are_many, model.parameters()))
 
 
 def install() -> torch.library.Library:
@@ -41,7 +41,7 @@ def _or_usual(kernel: _Kernel, usual: Any, keys: Any, *args: Any, **options: Any
 
 
 def _product(rows: Tensor, weights: Tensor) -> Tensor | None:
-    if _are_many(weights) and rows.ndim == weights.ndim == 2 and len(rows) <= _FEW_ROWS:
+    if _would_gain_on(weights) and rows.ndim == weights.ndim == 2 and len(rows) <= _FEW_ROWS:
         return _with_weights_first(rows, weights).contiguous()
     return None
 
@@ -52,7 +52,7 @@ def _product_with_bias(bias: Tensor, rows: Tensor, weights: Tensor) -> Tensor | 
 
 
 def _product_by_expert(rows: Tensor, experts: Tensor, ends: Tensor | None = None, *others: Any) -> Tensor | None:
-    if ends is None or others or (rows.ndim, experts.ndim) != (2, 3) or not _are_many(experts):
+    if ends is None or others or (rows.ndim, experts.ndim) != (2, 3) or not _would_gain_on(experts):
         return None
     output = rows.new_zeros(len(rows), experts.shape[2])
     for weights, (first, end) in zip(experts, pairwise([0, *ends.tolist()]), strict=True):
@@ -66,5 +66,9 @@ def _with_weights_first(rows: Tensor, weights: Tensor) -> Tensor:
     return torch.mm(weights.T, rows.T, out=rows.new_empty(weights.shape[1], len(rows))).T
 
 
+def _would_gain_on(weights: Tensor) -> bool:
+    return weights.dtype == torch.float32 and _are_many(weights)
+
+
 def _are_many(weights: Tensor) -> bool:
-    return weights.dtype == torch.float32 and weights.shape[-2:].numel() >= _FEW_WEIGHTS
+    return weights.shape[-2:].numel() >= _FEW_WEIGHTS
