@@ -51,8 +51,8 @@ class Case:
 
     @property
     def precisions(self) -> tuple[str, ...]:
-        """To save time, only a held-out bug is scored with both quantisers."""
-        return PRECISIONS if self.part == "held-out" else ("bf16", "q4")
+        """To save time, the bugs that the search was developed on are scored with one quantiser."""
+        return ("bf16", "q4") if self.bug and not self.bug.held_out else PRECISIONS
 
     @property
     def is_made(self) -> bool:

@@ -47,6 +47,11 @@ pub trait Backend {
         "hypothesis"
     }
 
+    /// The same mistake in the prompt's code alone, if [`replay`](Self::replay) can make that in a decode step.
+    fn in_prompt_only(&self, _hypothesis: &Hypothesis) -> Option<Hypothesis> {
+        None
+    }
+
     /// The step's output on the port's own input with these mistakes made, in f32 or with a draw of noise.
     /// `None` if the dumps lack something that it needs, or the mistakes make it impossible.
     ///

@@ -8,7 +8,7 @@ use layerbisect_compare::SourceLine;
 use layerbisect_dump::words::ranges;
 
 /// A mistake that a port may have made, with its value and its layers still open.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Hypothesis {
     /// Its name to the backend. It is the same in every step, and no other hypothesis has it.
     pub key: String,
@@ -95,7 +95,7 @@ pub struct Traits {
     pub plainness: u8,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Wording {
     /// The cause's `id`.
     pub id: String,

@@ -30,7 +30,7 @@ pub struct Synthetic {
     /// A direction in which all rows' noise moves together, as by the rounding of a row that they all attend to.
     shared: Matrix,
     /// Empty unless the layers choose among experts.
-    pub near_ties: Vec<NearTie>,
+    near_ties: Vec<NearTie>,
     pub progress: Progress,
     /// How many exact replays were of all rows.
     pub whole_replays: Cell<usize>,
@@ -131,6 +131,13 @@ impl Synthetic {
     /// Gives the port this error in these layers.
     pub fn plant(&mut self, error: &Matrix, layers: impl IntoIterator<Item = usize>) {
         layers.into_iter().for_each(|layer| self.errors[layer] += error);
+    }
+
+    /// Gives every row this margin, and returns what flipping the first `count` adds. At 4 bits that is as little as here.
+    pub fn tip_near_ties(&mut self, count: usize, margin: f32) -> Matrix {
+        const FLIP: f32 = 2.0;
+        self.near_ties = vec![NearTie { margin, flip_error: FLIP * NOISE * (WIDTH as f32).sqrt() }; ROWS];
+        self.random("flips") * Matrix::from_shape_fn((ROWS, 1), |(row, _)| if row < count { FLIP } else { 0.0 })
     }
 
     /// Makes the steps worth a search on their first rows.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from any_port import Subject
-from support import Dump, download, probe, reference, sweep
+from support import Dump, compare, download, probe, reference, sweep
 
 OTHER_PROMPT = "Say what the lighthouse keeper saw that winter, and why nobody believed her."
 
@@ -55,22 +55,26 @@ def test_a_bug_in_a_layers_inputs_is_named_from_the_taps_of_its_blocks(tiny, tmp
     assert (cause["id"], cause["value"], cause["taps"][0]) == ("positions-wrapped", 24, "layer.0.attn")
 
 
-def test_a_bug_in_decode_steps_alone_is_named(tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("in_prompt", "in_decoding", "only"), [(1, 2.5, "in decode steps"), (2.5, 1, "in the prompt"), (2.5, 2.5, "")]
+)
+def test_a_bug_is_named_with_the_phase_that_has_it(tiny, tmp_path, in_prompt, in_decoding, only):
     subject = tiny("mistral")
     model = subject.load()
     attention = model.model.layers[1].self_attn
     healthy = attention.scaling
 
     def scale(_, __, kwargs):
-        attention.scaling = healthy * (1 if kwargs["hidden_states"].shape[1] > 1 else 2.5)
+        attention.scaling = healthy * (in_prompt if kwargs["hidden_states"].shape[1] > 1 else in_decoding)
 
     attention.register_forward_pre_hook(scale, with_kwargs=True)
-    report = subject.explain(subject.dump(model, tmp_path / "ours"))
-    assert (report["tap"], report["cause"]["layers"]) == ("decode.layer.1.out", [1])
-    assert "in decode steps only" in report["cause"]["what"]
-    given = ["--inputs-from", subject.ref, "--decode", 3, "--floor", "none", "--dump", tmp_path / "again"]
+    ours, again = subject.dump(model, tmp_path / "ours"), tmp_path / "again"
+    report = subject.explain(ours)
+    assert (report["tap"], report["cause"]["layers"]) == ("decode." * (in_prompt == 1) + "layer.1.out", [1])
+    assert report["cause"]["what"].endswith(f"{only} only.") == bool(only)
+    given = ["--inputs-from", subject.ref, "--decode", 3, "--floor", "none", "--dump", again]
     reference(subject.checkpoint, *given, *report["cause"]["reproduce"][1:])
-    assert subject.compare(tmp_path / "again")["tap"] == "decode.layer.1.out"
+    assert compare(again, ours, "--json", expect=0).json["verdict"] == "noise"
 
 
 @pytest.mark.parametrize("first_row", [sweep(0), 32])

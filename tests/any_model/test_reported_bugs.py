@@ -133,6 +133,29 @@ def test_the_whole_bug_is_named_where_a_part_of_it_leaves_only_noise(name, kind,
     assert [cause["id"] for cause in result.answer.causes] == [kind] and result.is_named()
 
 
+@pytest.mark.parametrize("model", ["qwen2_moe", sweep("lfm2_moe")])
+def test_flipped_routes_of_a_healthy_port_are_no_evidence_for_a_mistake_that_flips_them_too(model, tmp_path):
+    case = Case(tmp_path, model, None)
+    list(make([case], seed=1))
+    score(case, "q4-searched", warm_programs())
+    assert Result.load(case, "q4-searched").answer.verdict == "noise"
+
+
+def test_a_bug_under_the_noise_is_found_by_an_edit_that_is_only_like_it(tmp_path):
+    result = scored(BUGS["sigmoid-kernel-weighs-by-softmax"], "q4-searched", tmp_path)
+    assert result.has_first_tap() and result.answer.causes == []
+
+
+@pytest.mark.sweep
+def test_a_raised_layer_that_the_catalogue_passes_gets_the_derived_edits(tmp_path):
+    assert scored(BUGS["delta-rule-as-plain-scan"], "bf16", tmp_path).is_named()
+
+
+def test_of_two_wordings_the_one_that_rounds_as_the_port_does_is_named(tmp_path):
+    result = scored(BUGS["norm-offset-missing"], "bf16", tmp_path)
+    assert result.is_named() and result.answer.step is None
+
+
 def test_a_quantiser_that_fits_a_bug_in_one_layer_is_not_taken_for_the_ports(tmp_path):
     result = scored(BUGS["layer-norms-as-rms"], "q4-searched", tmp_path)
     assert result.has_first_tap() and not result.has_wrong_name()

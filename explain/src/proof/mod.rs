@@ -49,30 +49,50 @@ impl<'a> Claim<'a> {
         let retested = &claim.steps[..claim.steps.len().min(RETESTED_STEPS)];
         claim.leaves_steps_like_their_peers(peers)
             && Claim::new(claim.residuals, retested, claim.candidate, claim.others.clone()).misfit_is_noise()
-            && claim.stays_significant()
-            && claim.is_more_than_flips()
+            && claim.is_no_chance()
+    }
+
+    /// The tests against the rarer kinds of rounding error, which cost too much to be put to every hypothesis.
+    pub fn is_no_chance(&self) -> bool {
+        self.stays_significant() && self.is_more_than_flips()
+    }
+
+    /// Whether the port has so much of the signature that it has a bug, if only a similar one.
+    pub fn shows_a_bug(&self) -> bool {
+        let is_clear = |projection: &Projection| projection.z_score() >= Z_SCORE_ALONE && projection.log_odds() > 0.0;
+        is_clear(self.projection())
+            && self.is_above_bias()
+            && is_clear(&self.by_many_draws())
+            && self.is_more_than_flips()
     }
 
     /// Rules out an error of rounding that all rows share, such as that of a row which they all attend to. Only the
     /// draws show how large those are, and a few draws often show too little. Over many steps it averages out.
     fn stays_significant(&self) -> bool {
-        let Self { residuals, steps, all, others, .. } = self;
-        steps.len() > RETESTED_STEPS
-            || residuals.project_with_draws(steps, all, others, Noise::Own, budget::draws_to_confirm).z_score()
-                >= Z_SCORE
+        self.steps.len() > RETESTED_STEPS || self.by_many_draws().z_score() >= Z_SCORE
     }
 
-    /// Rules out a mistake that merely tips a few near-ties, as rounding may have done too.
+    fn by_many_draws(&self) -> Projection {
+        self.residuals.project_with_draws(&self.steps, &self.all, &self.others, Noise::Own, budget::draws_to_confirm)
+    }
+
+    /// Rules out a mistake that fits because it tips a few near-ties, as rounding may have done too.
     fn is_more_than_flips(&self) -> bool {
-        let surprise = |&step: &usize| self.residuals.surprise_as_flips(step, &self.all, &self.others);
-        self.steps.iter().map(surprise).sum::<f64>() >= Z_SCORE.powi(2) / 2.0
+        let Self { residuals, steps, all, others, .. } = self;
+        if !steps.iter().any(|&step| residuals.makes_choices(step, others)) {
+            return true;
+        }
+        let (surprises, rest): (Vec<f64>, Vec<Projection>) =
+            steps.iter().filter_map(|&step| residuals.apart_from_flips(step, all, others)).unzip();
+        let z_score = rest.into_iter().sum::<Projection>().z_score().max(0.0);
+        2.0 * surprises.into_iter().sum::<f64>() + z_score.powi(2) >= Z_SCORE.powi(2)
     }
 
     /// Rules out a known mistake that mimics in some layers the unknown bug that is left in their `peers`.
-    pub fn is_apart_from_unknown_bugs(&self, peers: &[usize]) -> bool {
-        self.steps.is_empty()
-            || self.is_no_look_alike()
-            || !peers.iter().any(|&peer| self.residuals.is_unexplained(peer, &self.all))
+    /// Some steps may be known to hold one under the noise: those are `faintly_wrong`.
+    pub fn is_apart_from_unknown_bugs(&self, peers: &[usize], faintly_wrong: &[usize]) -> bool {
+        let is_wrong = |peer: &usize| faintly_wrong.contains(peer) || self.residuals.is_unexplained(*peer, &self.all);
+        self.steps.is_empty() || self.is_no_look_alike() || !peers.iter().any(is_wrong)
     }
 
     /// A step that is still wrong holds another bug, and says nothing about this one. If all are still wrong, nothing

@@ -3,7 +3,7 @@
 use ndarray::Array2;
 
 use super::Claim;
-use crate::backend::{Matrix, NearTie};
+use crate::backend::Matrix;
 use crate::hypothesis::Candidates;
 use crate::synthetic::{ROWS, Synthetic};
 
@@ -74,14 +74,15 @@ fn leaves_steps_like_their_peers() {
 
 #[test]
 fn is_more_than_flips() {
-    let in_rows = |count: usize, margin: f32| {
+    let tipping = |count: usize, margin: f32, elsewhere: f32| {
         let mut port = Synthetic::new(1, 1);
-        port.near_ties = vec![NearTie { margin, flip_error: 0.0 }; ROWS];
-        let is_changed = Array2::from_shape_fn((ROWS, 1), |(row, _)| f32::from(row < count));
-        let candidate = port.add(port.random("signature") * is_changed);
+        let signature = port.tip_near_ties(count, margin) + port.random("elsewhere") * elsewhere;
+        port.plant(&signature, [0]);
+        let candidate = port.add(signature);
         Claim::new(&port.residuals(), &[0], &candidate, Candidates::default()).is_more_than_flips()
     };
-    assert_eq!([in_rows(2, 0.5), in_rows(2, 20.0), in_rows(ROWS, 0.5)], [false, true, true]);
+    assert_eq!([tipping(2, 0.5, 0.0), tipping(2, 20.0, 0.0), tipping(ROWS, 0.5, 0.0)], [false, true, true]);
+    assert_eq!([tipping(2, 0.5, 0.02), tipping(2, 0.5, 0.6)], [false, true]);
 }
 
 #[test]
@@ -92,7 +93,7 @@ fn is_apart_from_unknown_bugs() {
         port.plant(&signature, [0]);
         port.plant(&(port.random("other") * unknown), [1]);
         let candidate = port.add(signature).in_layers(Some([0].into()));
-        Claim::new(&port.residuals(), &[0], &candidate, Candidates::default()).is_apart_from_unknown_bugs(&[0, 1])
+        Claim::new(&port.residuals(), &[0], &candidate, Candidates::default()).is_apart_from_unknown_bugs(&[0, 1], &[])
     };
     assert_eq!([beside(0.0, 2.0), beside(10.0, 2.0), beside(10.0, 20.0)], [true, false, true]);
 }
@@ -145,5 +146,5 @@ fn a_mistake_that_leaves_every_step_wrong_may_be_a_part_of_an_unknown_bug() {
     port.plant(&(&signature + port.random("rest") * 10.0), 0..3);
     let (candidate, residuals) = (port.add(signature), port.residuals());
     let claim = Claim::new(&residuals, &[1, 2], &candidate, Candidates::default()).where_explained();
-    assert!(!claim.is_apart_from_unknown_bugs(&[0, 1, 2]));
+    assert!(!claim.is_apart_from_unknown_bugs(&[0, 1, 2], &[]));
 }

@@ -45,6 +45,9 @@ pub const EXACT_ROW: f32 = 1e-3;
 /// The z-score that a signature needs. Hundreds of hypotheses are tried, some with fitted values, and noise is not normal.
 pub const Z_SCORE: f64 = 6.0;
 
+/// The z-score at which a signature shows that a step is wrong, though its size or its rows don't fit.
+pub const Z_SCORE_ALONE: f64 = 2.0 * Z_SCORE;
+
 /// Rounding is biased a little, in a way that no number of rows averages out: in bf16, by up to a sixth of one rounding.
 /// A signature must be larger than this share of one.
 pub const ROUNDING_BIAS: f64 = 0.25;

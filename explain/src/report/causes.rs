@@ -7,7 +7,7 @@ use layerbisect_dump::Site;
 use crate::hypothesis::{Candidate, Candidates, Parameter, Wording};
 use crate::proof::thresholds::Z_SCORE;
 use crate::residuals::{Noise, Residuals};
-use crate::search::Finding;
+use crate::search::{Finding, in_prompt_only};
 use crate::worded::Worded;
 
 /// A mistake that was recognised in ids or positions, which leave nothing unexplained.
@@ -63,7 +63,10 @@ fn with_evidence(residuals: &Residuals, finding: &Finding, all: &Candidates) -> 
         residuals.precision,
         projection.size()
     );
-    cause(candidate, explained, evidence)
+    match in_prompt_only(residuals, finding, all) {
+        Some(restricted) => cause(&restricted, explained, evidence + " The port's decode steps don't have it."),
+        None => cause(candidate, explained, evidence),
+    }
 }
 
 fn flips(residuals: &Residuals, step: usize, mistakes: &Candidates) -> usize {

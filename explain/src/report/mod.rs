@@ -81,7 +81,7 @@ impl Diagnosis<'_> {
         }
 
         self.lower_blind_spot(report);
-        self.list_steps(report, first_wrong.is_some());
+        self.list_steps(report, first_wrong);
         let causes: Vec<Cause>;
         (causes, report.details.causes) = self.causes(exact).into_iter().map(|one| (one.cause, one.details)).unzip();
         self.group_by_expert(report, port, first_wrong);
@@ -129,12 +129,12 @@ impl Diagnosis<'_> {
         residuals.replays.backend.users_hypotheses().iter().map(tested).collect()
     }
 
-    fn list_steps(&self, report: &mut Report, is_any_wrong: bool) {
+    fn list_steps(&self, report: &mut Report, first_wrong: Option<usize>) {
         let (found, steps) = (&self.found, &mut report.details.steps);
         let taps = |steps: &[usize]| Vec::from_iter(steps.iter().map(|&step| self.residuals.step(step).to));
-        let mut wrong: BTreeSet<usize> = found.unexplained(&self.residuals).filter(|_| is_any_wrong).collect();
+        let mut wrong: BTreeSet<usize> = found.unexplained(&self.residuals).filter(|_| first_wrong.is_some()).collect();
         wrong.extend(found.named.iter().chain(&found.resemblance).flat_map(|finding| &finding.steps));
-        wrong.extend(found.first_marked());
+        wrong.extend(found.first_marked().into_iter().chain(first_wrong));
         steps.wrong = taps(&Vec::from_iter(wrong));
         steps.replayed = taps(&found.examined);
         steps.not_reproduced = taps(&found.not_reproduced);

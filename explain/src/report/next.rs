@@ -16,19 +16,23 @@ impl Diagnosis<'_> {
     /// `report` has the final verdict, and still compare's advice.
     pub(super) fn next(&self, port: &Port, report: &Report, explanation: &Explanation, exact: &ExactCauses) -> String {
         let (precision, has_causes) = (self.residuals.precision, !explanation.causes.is_empty());
-        let rivals: Vec<&str> = match &self.found.tie {
+        // A tie after a resemblance may be among look-alikes of the same bug.
+        let resemblance = self.found.resemblance.as_ref();
+        let tie =
+            self.found.tie.as_ref().filter(|tie| resemblance.is_none_or(|other| tie.first_step <= other.steps[0]));
+        let rivals: Vec<&str> = match tie {
             Some(tie) => tie.hypotheses.iter().map(|hypothesis| hypothesis.key.as_str()).collect(),
             None => exact.rivals.iter().map(String::as_str).collect(),
         };
         if rivals.len() > 1 {
-            let wrong = self.found.tie.as_ref().map(|tie| self.residuals.step(tie.first_step));
+            let wrong = tie.map(|tie| self.residuals.step(tie.first_step));
             return format!(
                 "{} fit equally well, so none is named. Try a longer prompt or a finer precision{}.",
                 rivals.join(" and "),
                 finer_taps(port, wrong).map(|taps| format!(", or dump {taps}")).unwrap_or_default()
             );
         }
-        if let Some(finding) = &self.found.resemblance {
+        if let Some(finding) = resemblance {
             let advice = self.after_a_resemblance(finding);
             return if has_causes { format!("{AFTER_A_CAUSE} {advice}") } else { advice };
         }
@@ -42,7 +46,7 @@ impl Diagnosis<'_> {
                  `--repro DIR` writes the step as a unit test."
             ),
             _ if explanation.step.is_some() => {
-                let wrong = self.found.unexplained(&self.residuals).next().map(|step| self.residuals.step(step));
+                let wrong = self.found.start_of_unexplained(&self.residuals).map(|step| self.residuals.step(step));
                 format!(
                     "No {hypothesis} reproduces this step. `--repro DIR` writes it as a unit test{}.",
                     finer_taps(port, wrong).map(|taps| format!("; to narrow it down, dump {taps}")).unwrap_or_default()

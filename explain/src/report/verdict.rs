@@ -19,7 +19,8 @@ impl Diagnosis<'_> {
         // Rows that repeat a token round alike, so a draw or two can show far less noise in all of them than the port has.
         let stays_wrong = || residuals.residual_by_many_draws(step, &mistakes).is_none_or(|left| left.excess() > 1.0);
         let is_beyond_doubt = || residuals.excess(step, &mistakes) > OVERRULING && stays_wrong();
-        (report.verdict == Verdict::Diverged || is_beyond_doubt()).then_some(step)
+        (report.verdict == Verdict::Diverged || is_beyond_doubt())
+            .then(|| self.found.start_of_unexplained(residuals))?
     }
 
     /// Moves the verdict to the first wrong step, unless something before it is wrong that has no step.

@@ -26,6 +26,11 @@ pub fn chance(tie: &NearTie) -> f32 {
     1.0 / (1.0 + (tie.margin / MARGIN_SCALE).exp())
 }
 
+/// Whether a change of the row by this much may hold a flip. Its error is that of all its near-ties together.
+pub fn may_have_made(tie: &NearTie, change: f32) -> bool {
+    tie.margin < NearTie::REACH && change > tie.flip_error / 2.0
+}
+
 /// Raises the `noise` of the rows that a flip can explain to their own error, but not past what that flip would make.
 ///
 /// Only as many rows are excused as may have flipped. A bug that hits all near-ties is still a bug.

@@ -64,6 +64,13 @@ pub struct Residual {
     pub surprise: Option<Surprise>,
 }
 
+impl Residual {
+    /// As if the port had only these rows of a float tap.
+    pub fn of_rows(&self, rows: &[usize]) -> Self {
+        Self { rows: rows.iter().filter_map(|&row| self.rows.get(row).copied()).collect(), surprise: None }
+    }
+}
+
 /// The negative log-likelihood of the port's choices, and what a healthy port's would be.
 #[derive(Clone, Copy)]
 pub struct Surprise {
@@ -153,13 +160,23 @@ impl<'a> Residuals<'a> {
         mean_square(&rows).sqrt() / self.storage_error(step)
     }
 
-    /// Minus the logarithm of the chance that rounding flips a near-tie in each row that `with` changes.
-    pub fn surprise_as_flips(&self, step: usize, with: &Candidates, without: &Candidates) -> f64 {
-        let ties = self.replays.near_ties(step, without, self.precision);
-        let Some(rows) = self.changed_rows(step, with, without).filter(|_| !ties.is_empty()) else {
-            return f64::INFINITY;
-        };
-        rows.into_iter().filter_map(|row| ties.get(row)).map(|tie| -f64::from(flips::chance(tie)).ln()).sum()
+    /// Splits the evidence for `with` in two. Where its signature may be the flip of a near-tie, a row says no more than
+    /// that rounding seldom flips it: this gives minus the logarithm of that chance. The other rows give a projection.
+    pub fn apart_from_flips(&self, step: usize, with: &Candidates, without: &Candidates) -> Option<(f64, Projection)> {
+        let (ties, without) = (self.replays.near_ties(step, without, self.precision), self.comparable(step, without)?);
+        let replay = self.replay_with(step, with, Noise::Own, budget::draws(self.step(step)))?;
+        let (mut steady, mut surprise) = (Matrix::clone(&replay.exact), 0.0);
+        for ((tie, mut row), healthy) in ties.iter().zip(steady.outer_iter_mut()).zip(without.outer_iter()) {
+            if flips::may_have_made(tie, distance(row.view(), healthy)) {
+                surprise -= f64::from(flips::chance(tie)).ln();
+                row.assign(&healthy);
+            }
+        }
+        Some((surprise, self.evidence(step)?.project(&Replay { exact: steady.into(), ..replay }, &without)))
+    }
+
+    pub fn makes_choices(&self, step: usize, mistakes: &Candidates) -> bool {
+        !self.replays.near_ties(step, mistakes, self.precision).is_empty()
     }
 
     /// Those in which two replays differ.

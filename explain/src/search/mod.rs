@@ -5,6 +5,7 @@
 //! none was.
 
 mod extent;
+mod findings;
 mod first_rows;
 mod fit;
 mod group;
@@ -26,7 +27,9 @@ use layerbisect_compare::{PrecisionSource, Report, Status};
 use layerbisect_dump::{Precision, Site};
 
 pub use extent::Finding;
-pub use order::{Findings, Search};
+pub use findings::Findings;
+pub use order::Search;
+pub use phases::in_prompt_only;
 pub use pin::Pin;
 
 use crate::backend::{Backend, Observed};
@@ -139,12 +142,18 @@ impl<'a> Diagnosis<'a> {
         let Findings { named, tie, resemblance, examined, .. } = &self.found;
         let has_layer_steps = examined.iter().any(|&step| self.residuals.step(step).to.site.layer().is_some());
         let is_coarse = self.residuals.precision == Precision::Q4 && has_layer_steps;
-        named.is_empty() && tie.is_none() && (resemblance.is_some() || is_coarse)
+        let is_raised = |&step: &usize| {
+            let is_of_prompts_layers =
+                !self.residuals.step(step).to.decode && self.residuals.step(step).layers.len() == 1;
+            is_of_prompts_layers
+                && self.residuals.left(step, Candidates::HEALTHY).is_some_and(|left| left.level() > PLAIN_LEVEL)
+        };
+        named.is_empty() && tie.is_none() && (resemblance.is_some() || is_coarse || examined.iter().any(is_raised))
     }
 
     /// Where the error of the first unexplained step lies, and the share of it that this explains.
     pub(crate) fn pin(&self) -> Option<&(Pin, f64)> {
-        let find = || pin::pin(&self.residuals, self.found.unexplained(&self.residuals).next()?, &self.mistakes());
+        let find = || pin::pin(&self.residuals, self.found.start_of_unexplained(&self.residuals)?, &self.mistakes());
         self.pin.get_or_init(find).as_ref()
     }
 

@@ -1,75 +1,16 @@
-//! Decides which steps to search, in which order, and keeps what is found.
+//! Decides which steps to search, and in which order.
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
 
 use super::extent::{Extent, Finding};
+use super::findings::{Findings, Tie, peers_among};
 use super::group::{Found, Group};
 use super::non_finite;
 use crate::budget::{self, Screening};
-use crate::hypothesis::{Candidates, Hypothesis};
+use crate::hypothesis::Candidates;
 use crate::progress::Progress;
 use crate::proof::Claim;
 use crate::residuals::Residuals;
-
-#[derive(Default)]
-pub struct Findings {
-    /// In the order of their first steps.
-    pub named: Vec<Finding>,
-    pub tie: Option<Tie>,
-    /// A mistake whose signature is surely there, but too faintly to tell it from a look-alike.
-    pub resemblance: Option<Finding>,
-    /// The steps that were replayed, in order.
-    pub examined: Vec<usize>,
-    /// Those that were not, because the backend gets them wrong even for the reference.
-    pub not_reproduced: Vec<usize>,
-}
-
-/// Hypotheses that fit some steps equally well.
-#[derive(Clone)]
-pub struct Tie {
-    pub hypotheses: Vec<Rc<Hypothesis>>,
-    pub first_step: usize,
-}
-
-impl Findings {
-    /// The mistakes that can be replayed.
-    pub fn mistakes(&self) -> Candidates {
-        let candidates = self.named.iter().map(|finding| &finding.candidate);
-        Candidates(candidates.filter(|candidate| !candidate.hypothesis.traits.is_overflow).cloned().collect())
-    }
-
-    /// The steps whose own error is too large even with the mistakes that were found.
-    pub fn unexplained(&self, residuals: &Residuals) -> impl Iterator<Item = usize> {
-        let mistakes = self.mistakes();
-        self.examined.iter().copied().filter(move |&step| residuals.is_unexplained(step, &mistakes))
-    }
-
-    /// The first step that is wrong by a signature, whether or not its mistake is named.
-    pub fn first_marked(&self) -> Option<usize> {
-        let tied = self.tie.as_ref().map(|tie| tie.first_step);
-        self.named.iter().chain(&self.resemblance).map(|finding| finding.steps[0]).chain(tied).min()
-    }
-
-    /// Sets aside the mistakes that don't stand, and keeps the first as a resemblance. Returns whether all stand.
-    pub fn keep_as_named(&mut self, stands: impl Fn(&Finding) -> bool) -> bool {
-        let is_faint = |finding: &mut Finding| !finding.candidate.hypothesis.traits.is_overflow && !stands(finding);
-        let faint: Vec<Finding> = self.named.extract_if(.., is_faint).collect();
-        let do_all_stand = faint.is_empty();
-        self.resemblance = self.resemblance.take().or(faint.into_iter().next());
-        do_all_stand
-    }
-
-    /// The examined steps of this one's kind.
-    pub fn peers(&self, residuals: &Residuals, step: usize) -> Vec<usize> {
-        peers_among(&self.examined, residuals, step)
-    }
-}
-
-fn peers_among(steps: &[usize], residuals: &Residuals, step: usize) -> Vec<usize> {
-    let kind = residuals.step(step).kind;
-    steps.iter().copied().filter(|&other| residuals.step(other).kind == kind).collect()
-}
 
 pub struct Search<'a> {
     residuals: &'a Residuals<'a>,
@@ -79,6 +20,8 @@ pub struct Search<'a> {
     found: Findings,
     /// The wrong steps for which no mistake was proved.
     failed: Vec<usize>,
+    /// The best fits to steps that look healthy, where they have failed the proof.
+    unproved: Vec<Finding>,
 }
 
 impl<'a> Search<'a> {
@@ -89,6 +32,7 @@ impl<'a> Search<'a> {
             has_exact_bug,
             found: Findings::default(),
             failed: Vec::new(),
+            unproved: Vec::new(),
         }
     }
 
@@ -101,9 +45,11 @@ impl<'a> Search<'a> {
         if self.found.unexplained(self.residuals).next().is_none() {
             self.look_under_the_noise();
             self.look_for_the_rest();
+            self.found.resemblance = self.first_unknown_bug();
         }
         self.found.named.sort_by_key(|finding| finding.steps[0]);
-        self.set_faint_findings_aside();
+        let faintly_wrong = self.found.resemblance.as_ref().map(|unknown| unknown.steps.clone()).unwrap_or_default();
+        self.set_faint_findings_aside(&faintly_wrong);
         self.found
     }
 
@@ -157,7 +103,7 @@ impl<'a> Search<'a> {
                 self.found.named.extend(causes.0.into_iter().map(|candidate| Finding { candidate, steps: vec![step] }))
             }
             Found::Tied(hypotheses) => _ = self.found.tie.get_or_insert(Tie { hypotheses, first_step: step }),
-            Found::Nothing => {}
+            Found::Closest(_) | Found::Nothing => {}
         }
     }
 
@@ -211,6 +157,18 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// A bug under the noise that no hypothesis has may still be much like one of them.
+    fn first_unknown_bug(&self) -> Option<Finding> {
+        let mistakes = self.found.mistakes();
+        let shows_a_bug = |Finding { candidate, steps }: &&Finding| {
+            !self.progress.must_stop()
+                && !mistakes.has(candidate.key())
+                && Claim::new(self.residuals, steps, candidate, mistakes.clone()).shows_a_bug()
+        };
+        let located = self.unproved.iter().filter(shows_a_bug).map(|closest| self.extent(closest, &mistakes));
+        located.min_by_key(|finding| finding.steps[0])
+    }
+
     /// How many are tried on a step that seems healthy.
     fn common_hypotheses(&self, step: usize) -> usize {
         self.residuals.replays.hypotheses(&[step]).iter().filter(|scoped| !scoped.hypothesis.traits.is_rare).count()
@@ -237,6 +195,10 @@ impl<'a> Search<'a> {
                 self.found.tie.get_or_insert(Tie { hypotheses, first_step: steps[0] });
                 return false;
             }
+            Found::Closest(candidate) => {
+                self.unproved.push(Finding { candidate, steps: steps.to_vec() });
+                return false;
+            }
             Found::Nothing => return false,
         };
         for (member, candidate) in proved.0.iter().enumerate() {
@@ -245,6 +207,7 @@ impl<'a> Search<'a> {
             if proved.0.len() == 1 {
                 let peers = self.found.peers(self.residuals, finding.steps[0]);
                 if !Claim::new(self.residuals, &finding.steps, &finding.candidate, others).holds_throughout(&peers) {
+                    self.unproved.push(finding);
                     return false;
                 }
             }
@@ -266,15 +229,15 @@ impl<'a> Search<'a> {
 
     /// This comes last: until then the mistake is taken out like any other, or the search would find it over and over.
     /// Those that are left may have fitted only beside a faint one, so they are judged again without it.
-    fn set_faint_findings_aside(&mut self) {
+    fn set_faint_findings_aside(&mut self, faintly_wrong: &[usize]) {
         let (residuals, all, examined) = (self.residuals, self.found.mistakes(), self.found.examined.clone());
         let stands = |Finding { candidate, steps }: &Finding| {
             let claim = Claim::new(residuals, steps, candidate, all.other_than(candidate)).where_explained();
             let peers = peers_among(&examined, residuals, steps[0]);
-            claim.fitted_value_explains_enough() && claim.is_apart_from_unknown_bugs(&peers)
+            claim.fitted_value_explains_enough() && claim.is_apart_from_unknown_bugs(&peers, faintly_wrong)
         };
         if !self.found.keep_as_named(stands) {
-            self.set_faint_findings_aside();
+            self.set_faint_findings_aside(faintly_wrong);
         }
     }
 }

@@ -1,11 +1,13 @@
-//! Joins what was found in the decode steps to a prompt in which nothing was.
+//! Engines run a prompt and a decode step with different kernels, so a mistake may be in either or in both.
 
 use super::extent::{Extent, Finding};
-use super::order::{Findings, Tie};
+use super::findings::{Findings, Tie};
 use crate::hypothesis::{Candidate, Candidates};
-use crate::proof::thresholds::RIVAL_ODDS;
+use crate::proof::thresholds::{OVERRULING, RIVAL_ODDS};
 use crate::residuals::{Noise, Residuals};
 
+/// Joins what was found in the decode steps to a prompt in which nothing was.
+///
 /// The search of the prompt may have missed a faint mistake. So one that was found in decode steps is said to be in
 /// those alone only if the prompt speaks against it. And it is not named at all if it would show in a prompt that does.
 pub fn joined(residuals: &Residuals, prompt: Findings, mut decode: Findings) -> Findings {
@@ -45,4 +47,21 @@ pub fn joined(residuals: &Residuals, prompt: Findings, mut decode: Findings) -> 
         not_reproduced: [prompt.not_reproduced, decode.not_reproduced].concat(),
         ..decode
     }
+}
+
+/// A mistake that was found in the prompt as one of the prompt alone, if a decode step of the same layer shows that.
+/// `all` are the mistakes that were found.
+pub fn in_prompt_only(residuals: &Residuals, finding: &Finding, all: &Candidates) -> Option<Candidate> {
+    let (backend, Finding { candidate, steps }) = (residuals.replays.backend, finding);
+    let to = residuals.step(steps[0]).to;
+    (!to.decode && to.site.layer().is_some() && !residuals.replays.progress.must_stop()).then_some(())?;
+    let step = backend.steps().iter().position(|step| step.to == to.site.tap(true))?;
+    let restricted =
+        Candidate { hypothesis: backend.in_prompt_only(&candidate.hypothesis)?.into(), ..candidate.clone() };
+    // No decode step offers these, so they go to the backend as they are. Both make the cache as the port does.
+    let excess = |mistakes: &Candidates| {
+        let output = backend.replay(step, mistakes, None)?;
+        Some(residuals.residual_beside(step, &output, Candidates::HEALTHY)?.excess())
+    };
+    (excess(all)? > OVERRULING && excess(&all.other_than(candidate).with(&restricted))? <= 1.0).then_some(restricted)
 }

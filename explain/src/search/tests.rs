@@ -6,6 +6,7 @@ use indicatif::ProgressBar;
 
 use super::first_rows::not_refuted;
 use super::group::{Found, Group};
+use crate::backend::Matrix;
 use crate::budget::GLANCED_ROWS;
 use crate::hypothesis::Candidates;
 use crate::progress::Progress;
@@ -32,6 +33,19 @@ fn noise_that_all_rows_share_is_no_likeness() {
         let direction = port.random("direction") * 0.2;
         port.share_noise(direction.clone());
         port.add_scale(50.0, direction);
+        assert_eq!(port.search().first_marked(), None, "seed {seed}");
+    }
+}
+
+#[test]
+fn mistakes_that_tip_the_same_near_ties_as_rounding_are_no_tie() {
+    for seed in 0..20 {
+        let mut port = Synthetic::new(seed, 1);
+        let flips = port.tip_near_ties(3, 0.5);
+        port.plant(&flips, [0]);
+        for name in ["one", "other"] {
+            port.add(&flips + port.random(name) * 0.02);
+        }
         assert_eq!(port.search().first_marked(), None, "seed {seed}");
     }
 }
@@ -85,6 +99,11 @@ fn a_mistake_that_fits_only_beside_a_resemblance_is_not_named() {
     assert!(found.named.is_empty() && found.resemblance.is_some());
 }
 
+/// An error that has the signature's shape in every row, but its size only on average.
+fn unevenly(signature: &Matrix, by: f32) -> Matrix {
+    signature * Matrix::from_shape_fn((ROWS, 1), |(row, _)| if row % 2 == 0 { 1.0 - by } else { 1.0 + by })
+}
+
 #[test]
 fn a_look_alike_is_not_named() {
     for (seed, size) in (0..20).zip([3.0, 5.0, 10.0, 50.0].into_iter().cycle()) {
@@ -92,9 +111,8 @@ fn a_look_alike_is_not_named() {
         port.add_decoys(100);
         // One has a part of the bug's error, and one has its shape in every row but at other sizes.
         let (part, shape) = (port.random("part") * size, port.random("shape") * size);
-        let sizes = ndarray::Array2::from_shape_fn((ROWS, 1), |(row, _)| if row % 2 == 0 { 0.4 } else { 1.6 });
         port.plant(&(&part + port.random("rest") * size), [1]);
-        port.plant(&(&shape * &sizes), [3]);
+        port.plant(&unevenly(&shape, 0.6), [3]);
         port.add(part.clone());
         port.add_scale(2.0, part);
         port.add(shape);
@@ -102,6 +120,62 @@ fn a_look_alike_is_not_named() {
         assert_eq!(found.mistakes().to_string(), "", "seed {seed}");
         assert_eq!(Vec::from_iter(found.unexplained(&port.residuals())), [1, 3], "seed {seed}");
     }
+}
+
+#[test]
+fn a_bug_under_the_noise_is_found_by_a_hypothesis_that_is_only_like_it() {
+    for seed in 0..10 {
+        let mut port = Synthetic::new(seed, 5);
+        port.add_decoys(100);
+        let signature = port.random("like") * 1.5;
+        port.plant(&unevenly(&signature, 0.35), 2..5);
+        port.add(signature);
+        let found = port.search();
+        assert_eq!((found.mistakes().to_string(), found.first_marked()), (String::new(), Some(2)), "seed {seed}");
+        assert_eq!(found.unexplained(&port.residuals()).next(), None, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_loose_fit_is_not_named_beside_an_unknown_bug_under_the_noise() {
+    let named = |unknown: f32| {
+        let mut port = Synthetic::new(0, 2);
+        let (known, like) = (port.random("known") * 1.4, port.random("like"));
+        port.plant(&known, 0..2);
+        port.plant(&(unevenly(&like, 0.35) * unknown), 0..2);
+        port.add(known);
+        port.add(like);
+        port.search().mistakes().to_string()
+    };
+    assert_eq!([named(0.0), named(1.0)], ["0@0-1;", ""]);
+}
+
+#[test]
+fn an_unknown_bug_begins_in_the_first_layer_that_has_it_in_the_same_rows() {
+    let start = |faint_row: usize| {
+        let mut port = Synthetic::new(0, 4);
+        let in_row = |wanted| Matrix::from_shape_fn((ROWS, 1), |(row, _)| f32::from(row == wanted));
+        port.plant(&(port.random("faint") * in_row(faint_row) * 8.0), [1]);
+        port.plant(&(port.random("clear") * in_row(5) * 50.0), [3]);
+        let (found, residuals) = (port.search(), port.residuals());
+        assert_eq!(Vec::from_iter(found.unexplained(&residuals)), [3]);
+        found.start_of_unexplained(&residuals)
+    };
+    assert_eq!([start(5), start(6)], [Some(1), Some(3)]);
+}
+
+#[test]
+fn a_set_is_not_started_twice_from_one_mistake() {
+    let replays = |wordings: usize| {
+        let mut port = Synthetic::new(0, 1);
+        let part = port.random("part") * 30.0;
+        port.plant(&(&part + port.random("rest") * 20.0), [0]);
+        (0..wordings).for_each(|_| _ = port.add(part.clone()));
+        (0..50).for_each(|decoy| _ = port.add(port.random(decoy) * 10.0));
+        assert!(port.search().named.is_empty());
+        port.whole_replays.get()
+    };
+    assert!(replays(2) < replays(1) + 10);
 }
 
 /// Searches a port that has a bug of this size, with the true hypothesis and one that differs from it far under the noise.

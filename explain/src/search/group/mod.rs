@@ -18,6 +18,8 @@ pub enum Found {
     Proved(Candidates),
     /// Each of these reproduces the steps, and the dump can't tell them apart.
     Tied(Vec<Rc<Hypothesis>>),
+    /// The best fit to steps that look healthy, which has failed the proof.
+    Closest(Candidate),
     Nothing,
 }
 
@@ -26,7 +28,7 @@ impl Found {
         match self {
             Self::Proved(set) => set.0.iter().all(|candidate| candidate.hypothesis.traits.is_rare),
             Self::Tied(hypotheses) => hypotheses.iter().all(|hypothesis| hypothesis.traits.is_rare),
-            Self::Nothing => false,
+            Self::Closest(_) | Self::Nothing => false,
         }
     }
 
@@ -73,7 +75,11 @@ impl Group<'_> {
         let glance = fewest.as_ref().map(FirstRows::residuals);
         let common = Group { shorter: &shorter, glance: glance.as_ref(), ..*self };
         let found = common.then_with_rare(Group::climb);
-        if !self.is_wrong || self.is_brief {
+        if !self.is_wrong {
+            let closest = || common.rank(Candidates::HEALTHY, false).into_iter().next();
+            return found.or_else(|| closest().map_or(Found::Nothing, Found::Closest));
+        }
+        if self.is_brief {
             return found;
         }
         // Two common mistakes that fit closely are likelier than a rare one that doesn't.
@@ -125,7 +131,11 @@ impl Group<'_> {
     }
 
     fn fits_closely(&self, found: &Found) -> bool {
-        matches!(found, Found::Proved(set) if self.energy(set) <= LEFT_BY_NO_LOOK_ALIKE * self.energy(Candidates::HEALTHY))
+        matches!(found, Found::Proved(set) if self.leaves_little(set))
+    }
+
+    fn leaves_little(&self, set: &Candidates) -> bool {
+        self.energy(set) <= LEFT_BY_NO_LOOK_ALIKE * self.energy(Candidates::HEALTHY)
     }
 
     fn has_many_hypotheses(&self) -> bool {
@@ -157,13 +167,25 @@ impl Group<'_> {
     /// One mistake that reproduces the steps.
     pub fn alone(&self, is_thorough: bool) -> Found {
         let ranked = self.rank(Candidates::HEALTHY, is_thorough);
-        match ranked.first().map(Candidates::of).filter(|best| self.is_proved(best)) {
+        match self.proved_wording(&ranked) {
             Some(best) => match self.against_rivals(&best, 0, &ranked) {
                 Ok(plainest) => Found::Proved(Candidates::of(&plainest)),
-                Err(tied) => Found::Tied(tied),
+                // A tie fails the port as a name does, but is not tested again.
+                Err(tied) if self.is_wrong || self.claim(&best, 0).is_no_chance() => Found::Tied(tied),
+                Err(_) => Found::Nothing,
             },
             None => Found::Nothing,
         }
+    }
+
+    /// The best mistake, in words that pass the proof. Those that compute the same may round otherwise: a weight that
+    /// is stored with 1 taken off loses bits, and one to which no 1 is added does not.
+    fn proved_wording(&self, ranked: &[Candidate]) -> Option<Candidates> {
+        let (best, others) = ranked.split_first()?;
+        let replayed = Replayed { residuals: self.residuals, steps: self.steps, base: self.known };
+        let others = others.iter().take(self.finalists()).filter(|_| self.leaves_little(&Candidates::of(best)));
+        let synonyms = others.filter_map(|other| replayed.matching(other, best));
+        std::iter::once(best.clone()).chain(synonyms).map(|same| Candidates::of(&same)).find(|set| self.is_proved(set))
     }
 
     fn stage(&self, work: &str) -> String {
@@ -221,7 +243,10 @@ impl Group<'_> {
             let traits = same.hypothesis.traits;
             (traits.is_rare, same.has_value(), traits.plainness)
         });
-        let plainest = wordings.remove(0);
+        let rounds_as_port = |same: &Candidate| {
+            self.steps.iter().all(|&step| !self.residuals.is_unexplained(step, &replayed.base.with(same)))
+        };
+        let plainest = wordings.remove(wordings.iter().position(rounds_as_port).unwrap_or(0));
         Ok(Candidate { synonyms: wordings, ..plainest })
     }
 }

@@ -4,6 +4,7 @@ use super::{Found, Group};
 use crate::budget;
 use crate::hypothesis::Candidates;
 use crate::search::fit::Fitter;
+use crate::search::same_function::Replayed;
 
 impl Group<'_> {
     /// Several mistakes that reproduce the steps together.
@@ -13,7 +14,13 @@ impl Group<'_> {
             return Found::Nothing;
         }
         let ranked = self.rank(Candidates::HEALTHY, false);
-        for starter in ranked.iter().take(budget::SET_STARTERS).map(Candidates::of) {
+        let replayed = Replayed { residuals: self.residuals, steps: self.steps, base: self.known };
+        for (place, starter) in ranked.iter().take(budget::SET_STARTERS).enumerate() {
+            // The same mistake in other words would grow into the same set.
+            if ranked[..place].iter().any(|earlier| replayed.matching(starter, earlier).is_some()) {
+                continue;
+            }
+            let starter = Candidates::of(starter);
             if self.energy(&starter) < budget::LEFT_BY_A_STARTER * self.energy(Candidates::HEALTHY)
                 && let Some(set) = self.grow(starter)
             {

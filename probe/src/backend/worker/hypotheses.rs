@@ -44,3 +44,12 @@ pub fn hypothesis(key: &str, edit: Edit, rows: usize) -> Hypothesis {
         },
     }
 }
+
+/// `None` for the user's own, which no `--fault` names.
+pub fn in_prompt_only(everywhere: &Hypothesis) -> Option<Hypothesis> {
+    let mut restricted = everywhere.clone();
+    restricted.key.insert_str(0, "prompt:");
+    restricted.wording.what += ", in the prompt only";
+    restricted.wording.fix += " The code for decode steps has it right.";
+    (!everywhere.traits.is_users).then_some(restricted)
+}

@@ -212,6 +212,10 @@ impl Backend for Worker<'_> {
         "edit of the model"
     }
 
+    fn in_prompt_only(&self, hypothesis: &Hypothesis) -> Option<Hypothesis> {
+        hypotheses::in_prompt_only(hypothesis)
+    }
+
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix> {
         // The check also settles how the worker replays the step.
         self.reproduces_reference(step).then_some(())?;

@@ -19,6 +19,7 @@ from .patches import Patches
 from .trace import Trace
 
 __all__ = [
+    "IN_PROMPT",
     "Choice",
     "Edit",
     "Fault",
@@ -34,7 +35,8 @@ __all__ = [
 ]
 
 _Found = tuple[Edit, frozenset[int]]
-_IN_DECODING = "decode"  # before the key of any other edit
+# Before the key of any other edit, each confines it to one phase.
+_IN_DECODING, IN_PROMPT = "decode", "prompt"
 
 
 def derive(model: Model, run: Callable[[], None], is_inside: Callable[[], bool], is_decoding: bool) -> list[_Found]:
@@ -75,8 +77,11 @@ def _only_in_decoding(edit: Edit) -> Edit:
 @contextmanager
 def applied(model: Model, faults: Sequence[Fault]) -> Iterator[None]:
     """The model makes these mistakes in every forward within the block. Enter it after `Model.at`, unless in f32."""
-    late = [replace(fault, key=fault.target) for fault in faults if fault.kind == _IN_DECODING]
-    faults = [fault for fault in faults if fault.kind != _IN_DECODING]
+    early, late = (
+        [replace(fault, key=fault.target) for fault in faults if fault.kind == phase]
+        for phase in (IN_PROMPT, _IN_DECODING)
+    )
+    faults = [fault for fault in faults if fault.kind not in (IN_PROMPT, _IN_DECODING)]
     for fault in faults:
         if fault.kind not in MAKERS:
             like = difflib.get_close_matches(fault.kind, MAKERS, n=1)
@@ -90,14 +95,14 @@ def applied(model: Model, faults: Sequence[Fault]) -> Iterator[None]:
         for fault in faults:
             if not fault.kind.startswith(("user", "config")):
                 MAKERS[fault.kind](patches, fault)
-        if late:
-            with applied(model, late):  # one that names nothing is refused now
+        if early or late:
+            with applied(model, early), applied(model, late):  # one that names nothing is refused now
                 pass
-            patches.wrap(model.language, partial(_while_decoding, model, late))
+            patches.wrap(model.language, partial(_by_phase, model, early, late))
         yield
 
 
-def _while_decoding(model: Model, faults: list[Fault], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _by_phase(model: Model, early: list[Fault], late: list[Fault], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_given_a_cache = any(kwargs.get(name) is not None for name in CACHE_NAMES)
-    with applied(model, faults if is_given_a_cache else []):
+    with applied(model, late if is_given_a_cache else early):
         return forward(*args, **kwargs)

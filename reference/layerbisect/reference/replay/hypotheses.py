@@ -4,7 +4,20 @@ from dataclasses import asdict
 from functools import lru_cache, partial
 from pathlib import Path
 
-from ..edits import Choice, Edit, Fault, Fitted, Offset, Rows, Scale, applied, derive, derive_early, user_edit
+from ..edits import (
+    IN_PROMPT,
+    Choice,
+    Edit,
+    Fault,
+    Fitted,
+    Offset,
+    Rows,
+    Scale,
+    applied,
+    derive,
+    derive_early,
+    user_edit,
+)
 from ..edits.edit import Stack
 from ..edits.places import places_of
 from ..model import Model
@@ -56,8 +69,9 @@ class Hypotheses:
         faults = list(map(Fault.parse, texts))
         if not faults:
             return Mistakes()
-        before_text = tuple(fault for fault in faults if self._edits[fault.key].stack != "text")
-        need_all_rows = any(self._edits[fault.key].needs_all_rows for fault in faults)
+        edits = {fault: self._edits[fault.key.removeprefix(f"{IN_PROMPT}:")] for fault in faults}
+        before_text = tuple(fault for fault, edit in edits.items() if edit.stack != "text")
+        need_all_rows = any(edit.needs_all_rows for edit in edits.values())
         return Mistakes(partial(applied, self._model, faults), before_text, need_all_rows)
 
 
