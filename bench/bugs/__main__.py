@@ -42,16 +42,16 @@ def main() -> int:
 
     results = _score(wanted, options)
     print("", *report.table_lines(results), sep="\n")
-    for part in options.part if options.seed == _PUBLISHED_SEED else ():
-        _publish(part, [case for case in known if case.part == part])
+    if options.seed == _PUBLISHED_SEED:
+        _publish(known)
     return 0 if report.goals_met(results) else 1
 
 
-def _publish(part: str, cases: list[Case]) -> None:
-    """Only once every case of the part has been scored."""
-    results = _results(cases, PRECISIONS)
-    if len(results) == len(_runs(cases, PRECISIONS)):
-        write_between_marks(ROOT / "docs" / "bugs.md", f"bugs --part {part}", report.section(results))
+def _publish(cases: list[Case]) -> None:
+    """Only the precisions at which every case has been scored."""
+    whole = tuple(low for low in PRECISIONS if len(_results(cases, (low,))) == len(_runs(cases, (low,))))
+    if whole:
+        write_between_marks(ROOT / "docs" / "bugs.md", "bugs", report.section(_results(cases, whole)))
 
 
 def _make(wanted: list[Case], known: list[Case], seed: int) -> int:

@@ -47,16 +47,17 @@ def table_lines(results: Sequence[Result]) -> Iterator[str]:
 
 
 def section(results: Sequence[Result]) -> list[str]:
-    """`results` has every case of one part at each of its precisions."""
+    """`results` has every case, at some of the precisions."""
     bugs = {each.case.name: bug for each in results if (bug := each.case.bug)}
     precisions = [low for low in PRECISIONS if any(each.precision == low for each in results)]
     lines = [*table_lines(results), "", f"| bug | model | kind | size | {' | '.join(precisions)} |"]
     lines.append("|---" * (4 + len(precisions)) + "|")
     for name, bug in bugs.items():
         own = [each for each in results if each.case.name == name]
-        cells = [f"[{bug.name}]({bug.link}): {bug.summary}", f"`{bug.model}`", bug.kind, f"{own[0].truth.error:.2%}"]
+        kind = bug.kind + ", held out" * bug.held_out
+        cells = [f"[{bug.name}]({bug.link}): {bug.summary}", f"`{bug.model}`", kind, f"{own[0].truth.error:.2%}"]
         outcomes = {each.precision: _outcome(each) for each in own}
-        lines.append(f"| {' | '.join([*cells, *(outcomes[low] for low in precisions)])} |")
+        lines.append(f"| {' | '.join([*cells, *(outcomes.get(low, '') for low in precisions)])} |")
     return lines
 
 
