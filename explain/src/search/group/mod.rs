@@ -158,8 +158,7 @@ impl Group<'_> {
 
     /// Its rivals were beaten on fewer rows. Those that were the same mistake there must be so here too.
     fn proved_again(&self, candidate: Candidate) -> Option<Candidate> {
-        let replayed = Replayed { residuals: self.residuals, steps: self.steps, base: self.known };
-        let stays_the_same = |synonym: &Candidate| replayed.matching(synonym, &candidate).is_some();
+        let stays_the_same = |synonym: &Candidate| self.reworded(synonym, &candidate).is_some();
         (self.is_proved(&Candidates::of(&candidate)) && candidate.synonyms.iter().all(stays_the_same))
             .then_some(candidate)
     }
@@ -182,10 +181,14 @@ impl Group<'_> {
     /// is stored with 1 taken off loses bits, and one to which no 1 is added does not.
     fn proved_wording(&self, ranked: &[Candidate]) -> Option<Candidates> {
         let (best, others) = ranked.split_first()?;
-        let replayed = Replayed { residuals: self.residuals, steps: self.steps, base: self.known };
-        let others = others.iter().take(self.finalists()).filter(|_| self.leaves_little(&Candidates::of(best)));
-        let synonyms = others.filter_map(|other| replayed.matching(other, best));
+        let worth_trying = if self.leaves_little(&Candidates::of(best)) { self.finalists() } else { 0 };
+        let synonyms = others.iter().take(worth_trying).filter_map(|other| self.reworded(other, best));
         std::iter::once(best.clone()).chain(synonyms).map(|same| Candidates::of(&same)).find(|set| self.is_proved(set))
+    }
+
+    /// `other` at the value with which it computes what `mistake` does, if there is one.
+    fn reworded(&self, other: &Candidate, mistake: &Candidate) -> Option<Candidate> {
+        Replayed { residuals: self.residuals, steps: self.steps, base: self.known }.matching(other, mistake)
     }
 
     fn stage(&self, work: &str) -> String {

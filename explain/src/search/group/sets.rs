@@ -4,7 +4,6 @@ use super::{Found, Group};
 use crate::budget;
 use crate::hypothesis::Candidates;
 use crate::search::fit::Fitter;
-use crate::search::same_function::Replayed;
 
 impl Group<'_> {
     /// Several mistakes that reproduce the steps together.
@@ -14,10 +13,9 @@ impl Group<'_> {
             return Found::Nothing;
         }
         let ranked = self.rank(Candidates::HEALTHY, false);
-        let replayed = Replayed { residuals: self.residuals, steps: self.steps, base: self.known };
         for (place, starter) in ranked.iter().take(budget::SET_STARTERS).enumerate() {
             // The same mistake in other words would grow into the same set.
-            if ranked[..place].iter().any(|earlier| replayed.matching(starter, earlier).is_some()) {
+            if ranked[..place].iter().any(|earlier| self.reworded(starter, earlier).is_some()) {
                 continue;
             }
             let starter = Candidates::of(starter);
