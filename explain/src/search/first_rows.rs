@@ -1,14 +1,16 @@
 //! A prompt's first rows are a prompt too, and a costly step is searched on those before it is proved on all.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use layerbisect_dump::Site;
 use ndarray::s;
 
-use super::fit::{Fitter, Trial};
+use super::fit::{Fitter, Trial, lies_beyond};
 use crate::backend::{Backend, Draw, Matrix, NearTie, Observed, Step, StepInputs};
 use crate::budget;
 use crate::hypothesis::{Candidate, Candidates, Scoped};
+use crate::proof::thresholds::ROUNDING_BIAS;
 use crate::residuals::{Replays, Residuals};
 
 /// A backend whose prompt ends after this many rows.
@@ -16,6 +18,8 @@ pub struct FirstRows<'a> {
     whole: &'a Residuals<'a>,
     steps: Vec<Step>,
     rows: usize,
+    /// By step. Each draw of noise is added to one of these.
+    healthy: HashMap<usize, Matrix>,
 }
 
 impl<'a> FirstRows<'a> {
@@ -36,22 +40,22 @@ impl<'a> FirstRows<'a> {
     fn new(whole: &'a Residuals<'a>, steps: &[usize], rows: usize) -> Option<Self> {
         let shortened = |step: &Step| Step { context: rows, ..step.clone() };
         let shortened = whole.replays.backend.steps().iter().map(shortened).collect();
-        let cut = Self { whole, steps: shortened, rows };
-        steps.iter().all(|&step| cut.agrees_with_whole(step)).then_some(cut)
+        let healthy = steps.iter().map(|&step| Some((step, healthy_first_rows(whole, step, rows)?)));
+        Some(Self { whole, steps: shortened, rows, healthy: healthy.collect::<Option<_>>()? })
     }
 
     pub fn residuals(&self) -> Residuals<'_> {
         Residuals::new(Rc::new(Replays::new(self, &self.whole.replays.progress)), self.whole.precision)
     }
+}
 
-    /// It doesn't where a row depends on the prompt's length or on later rows, as with a dynamic rope.
-    fn agrees_with_whole(&self, step: usize) -> bool {
-        const SAME: f32 = 1e-3;
-        let whole = self.whole.replays.exact(step, Candidates::HEALTHY);
-        let Some((own, whole)) = self.replay(step, Candidates::HEALTHY, None).zip(whole) else { return false };
-        let squares = |matrix: &Matrix| matrix.fold(0.0, |sum, value| sum + value * value);
-        squares(&(&own - &whole.slice(s![..self.rows, ..]))) <= SAME.powi(2) * squares(&own)
-    }
+/// `None` if they aren't those of the whole prompt. A row can depend on the prompt's length, as with a dynamic rope.
+fn healthy_first_rows(residuals: &Residuals, step: usize, rows: usize) -> Option<Matrix> {
+    const SAME: f32 = 1e-3;
+    let whole = residuals.replays.exact(step, Candidates::HEALTHY)?;
+    let own = residuals.replays.backend.replay_first_rows(step, Candidates::HEALTHY, None, rows)?;
+    let squares = |matrix: &Matrix| matrix.fold(0.0, |sum, value| sum + value * value);
+    (squares(&(&own - &whole.slice(s![..rows, ..]))) <= SAME.powi(2) * squares(&own)).then_some(own)
 }
 
 /// The first that the port has in all of these steps.
@@ -70,7 +74,13 @@ pub fn not_refuted(
     let trials = tried(rows, steps, base, guesses);
     let best = trials.iter().flatten().map(|trial| trial.loss).fold(rows.loss(steps, base), f64::min);
     let limit = best + budget::REFUTING_LOSS * steps.len() as f64;
-    let kept = |trials: Vec<Trial>| {
+    let is_idle =
+        |guess: &Candidate| steps.iter().all(|&step| rows.in_roundings(step, &base.with(guess), base) <= ROUNDING_BIAS);
+    let kept = |mut trials: Vec<Trial>| {
+        // Of a scale's guesses that do less than rounding's bias, the furthest will do. A fit can go back from there.
+        let finite = trials.iter().filter(|trial| trial.loss.is_finite());
+        let idle = Vec::from_iter(finite.map(|trial| trial.candidate.clone()).filter(is_idle));
+        trials.retain(|trial| !idle.iter().any(|further| lies_beyond(further, &trial.candidate)));
         let own_best = trials.iter().enumerate().min_by(|(_, a), (_, b)| a.loss.total_cmp(&b.loss));
         let own_best = own_best.filter(|(_, trial)| trial.candidate.has_number()).map(|(index, _)| index);
         // A mistake that needs more rows may be impossible on these.
@@ -124,7 +134,8 @@ impl Backend for FirstRows<'_> {
     /// The noise is that of the whole prompt, which the proof needs anyway.
     fn replay(&self, step: usize, mistakes: &Candidates, noise: Option<Draw>) -> Option<Matrix> {
         let replays = &self.whole.replays;
-        let exact = replays.backend.replay_first_rows(step, mistakes, None, self.rows)?;
+        let known = self.healthy.get(&step).filter(|_| mistakes.0.is_empty()).cloned();
+        let exact = known.or_else(|| replays.backend.replay_first_rows(step, mistakes, None, self.rows))?;
         let Some(draw) = noise else { return Some(exact) };
         Some(exact + replays.noise(step, mistakes, draw)?.slice(s![..self.rows, ..]))
     }

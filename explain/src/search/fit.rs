@@ -68,9 +68,14 @@ impl<'a> Fitter<'a> {
     /// Improves the form, the value and, where a step spans several, the layers. Each can change the others' best.
     pub fn refine(&self, mut best: Trial) -> Trial {
         let hypothesis = best.candidate.hypothesis.clone();
+        let mut fitted_for = None;
         for _ in 0..2 {
-            let (before, layers) = (best.loss, best.candidate.layers.clone());
             best = self.vary(best, 0..hypothesis.forms.len(), |setting, form| Setting { form, ..setting });
+            let form_and_layers = Some((best.candidate.setting.form, best.candidate.layers.clone()));
+            if fitted_for == form_and_layers {
+                break;
+            }
+            fitted_for = form_and_layers;
             best = match &hypothesis.parameter {
                 Parameter::None | Parameter::Fitted => best,
                 Parameter::Choice(names) => {
@@ -80,9 +85,6 @@ impl<'a> Fitter<'a> {
                 Parameter::Rows(_) | Parameter::Offset(_) => self.refine_whole_number(best),
             };
             best = self.refine_layers(best);
-            if best.loss >= before || hypothesis.forms.is_empty() && best.candidate.layers == layers {
-                break;
-            }
         }
         best
     }
@@ -219,7 +221,7 @@ impl<'a> Fitter<'a> {
 }
 
 /// Whether one guess at a scale is further from its healthy value than another, on the same side.
-fn lies_beyond(guess: &Candidate, nearer: &Candidate) -> bool {
+pub fn lies_beyond(guess: &Candidate, nearer: &Candidate) -> bool {
     let Parameter::Scale(Scale { healthy: Some(healthy), .. }) = guess.parameter() else { return false };
     let [far, near] = [guess, nearer].map(|candidate| (candidate.setting.number / healthy).ln());
     (guess.setting.form, &guess.layers) == (nearer.setting.form, &nearer.layers) && far / near > 1.0
