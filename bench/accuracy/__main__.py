@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from bench import ROOT
 
 from ..pages import write_between_marks
+from ..warm import with_warm_worker
 from . import report
 from .cases import INDEX, KINDS, MODELS, PRECISIONS, VIEWS, Case, CaseSet
 from .score import TOOLS, last_scored, score
@@ -76,7 +77,8 @@ def _score(options: argparse.Namespace, folder: Path) -> int:
     if not cases:
         print("error: no case is left after the filters", file=sys.stderr)
         return 2
-    results = score(folder, cases, options.programs, options.tool)
+    with with_warm_worker(options.programs) as programs:
+        results = score(folder, cases, programs, options.tool)
     cleared = {case.ours for case in cases} if set(options.tool) == set(TOOLS) else set()
     record.write_text("".join(f"{ours}\n" for ours in sorted(missed_before - cleared | set(report.misses(results)))))
     print(*report.miss_lines(results), "", *report.census_lines(made, cases), *report.table_lines(results), sep="\n")

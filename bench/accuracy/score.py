@@ -4,10 +4,9 @@ import json
 import os
 import shlex
 import subprocess
-import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,6 @@ class Answer:
     verdict: str | None = None
     tap: str | None = None
     causes: list[dict[str, Any]] = field(default_factory=list)  # the main one first
-    seconds: float = 0
 
     def __str__(self) -> str:
         names = "".join(f", {cause['id']}" for cause in self.causes)
@@ -70,12 +68,7 @@ def _command(tool: str, programs: Path, folder: Path, case: Case) -> list[str]:
 
 
 def ask(command: list[str]) -> Answer:
-    start = time.perf_counter()
-    return replace(_ask(command), seconds=time.perf_counter() - start)
-
-
-def _ask(command: list[str]) -> Answer:
-    typed = shlex.join(command)
+    typed = shlex.join([Path(command[0]).name, *command[1:]])  # the program's folder may be a temporary one
     one_thread = os.environ | {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
     try:
         done = subprocess.run([*command, "--json"], capture_output=True, text=True, env=one_thread, timeout=_SECONDS)
