@@ -13,6 +13,8 @@ mod judge;
 mod locate;
 mod measure;
 mod metrics;
+#[doc(hidden)]
+pub mod near_ties;
 mod options;
 mod overwrites;
 mod pair;

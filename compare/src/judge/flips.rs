@@ -10,16 +10,10 @@ use layerbisect_dump::{Part, Site, Spread};
 
 use crate::floors::Floors;
 use crate::measure::{Measured, Routes};
-
-/// The chance of a flip falls by e with each step of this size in the margin, counted in the router's noise. Near a tie
-/// that is a normal distribution with half as much noise again as the floor's, and its tail is heavier.
-const MARGIN_SCALE: f64 = 0.9;
+use crate::near_ties::{flip_chance, most_flips};
 
 /// A flip with less chance than this is ruled out.
 pub(super) const UNLIKELY: f64 = 1e-4;
-
-/// How many standard deviations more flips than expected a port may have.
-const COUNT_DEVIATIONS: f64 = 4.0;
 
 /// Attention hands a row at most this share of the root mean square of the flips before it, and that share of the largest.
 const HANDED_ON: (f64, f64) = (0.4, 0.1);
@@ -146,14 +140,13 @@ impl<'a> Flips<'a> {
             *deviations.entry(self.ids.get(row).copied().ok_or(row)).or_default() += (chance * (1.0 - chance)).sqrt();
         }
         let deviation = deviations.values().map(|deviation| deviation * deviation).sum::<f64>().sqrt();
-        (expected + COUNT_DEVIATIONS * deviation) as usize + 1
+        most_flips(expected, deviation)
     }
 }
 
 /// The chance that noise of this relative size flips a row's route. With many experts, several pairs are within its reach.
 pub(super) fn chance(routes: &Routes, row: usize, noise: f64) -> f64 {
-    let holds = |margin: f64| 1.0 / (1.0 + (-margin / (MARGIN_SCALE * noise)).exp());
-    1.0 - routes.margins(row).map(holds).product::<f64>()
+    1.0 - routes.margins(row).map(|margin| 1.0 - flip_chance(margin / noise)).product::<f64>()
 }
 
 /// A site's errors through the prompt and on into the decode steps, with NaN where it was not compared.

@@ -1,13 +1,8 @@
 //! Rows whose error may be a near-tie that the port's rounding flipped, such as another expert. They don't count against it.
 
+use layerbisect_compare::near_ties::{flip_chance, most_flips};
+
 use crate::backend::NearTie;
-
-/// The chance of a flip falls by e with each step of this size in the margin. Near a tie that is a normal distribution
-/// with half as much noise again as ours, and its tail is heavier.
-const MARGIN_SCALE: f32 = 0.9;
-
-/// How many standard deviations more flips than expected a port may have.
-const COUNT_DEVIATIONS: f32 = 4.0;
 
 /// No rounding makes an error of this many times a row's noise, except by a flip.
 const FAR_OFF: f32 = 10.0;
@@ -22,8 +17,8 @@ pub fn are_too_many(errors: &[f32]) -> bool {
 }
 
 /// That rounding flips it.
-pub fn chance(tie: &NearTie) -> f32 {
-    1.0 / (1.0 + (tie.margin / MARGIN_SCALE).exp())
+pub fn chance(tie: &NearTie) -> f64 {
+    flip_chance(tie.margin.into())
 }
 
 /// Whether a change of the row by this much may hold a flip. Its error is that of all its near-ties together.
@@ -36,8 +31,8 @@ pub fn may_have_made(tie: &NearTie, change: f32) -> bool {
 /// Only as many rows are excused as may have flipped. A bug that hits all near-ties is still a bug.
 pub fn excuse(noise: &mut [f32], errors: &[f32], ties: &[NearTie]) {
     let mut rows: Vec<usize> = (0..ties.len()).filter(|&row| ties[row].margin < NearTie::REACH).collect();
-    let expected: f32 = rows.iter().map(|&row| chance(&ties[row])).sum();
-    let most = (expected + COUNT_DEVIATIONS * expected.sqrt()) as usize + 1;
+    let expected: f64 = rows.iter().map(|&row| chance(&ties[row])).sum();
+    let most = most_flips(expected, expected.sqrt());
 
     rows.retain(|&row| errors[row] > noise[row]);
     rows.sort_by(|&a, &b| (errors[b] / noise[b]).total_cmp(&(errors[a] / noise[a])));

@@ -168,7 +168,7 @@ impl<'a> Residuals<'a> {
         let (mut steady, mut surprise) = (Matrix::clone(&replay.exact), 0.0);
         for ((tie, mut row), healthy) in ties.iter().zip(steady.outer_iter_mut()).zip(without.outer_iter()) {
             if flips::may_have_made(tie, distance(row.view(), healthy)) {
-                surprise -= f64::from(flips::chance(tie)).ln();
+                surprise -= flips::chance(tie).ln();
                 row.assign(&healthy);
             }
         }
