@@ -52,6 +52,12 @@ def bare_port(folder, *flags):
     return folder
 
 
+@pytest.mark.parametrize("form", ["after-sizing", "before-sizing"])
+def test_a_swapped_grid_explains_the_pixels_too(ref, tmp_path, form):
+    report = explain(ref, bare_port(tmp_path / "ours", "--fault", f"slice-grid-swapped:{form}"))
+    assert ([cause["id"] for cause in report["causes"]], report["step"]) == (["slice-grid-swapped"], None)
+
+
 def test_a_bug_outside_the_catalogue_gets_its_block_rows_and_channels(ref, lost_report):
     assert (lost_report["cause"], lost_report["causes"], lost_report["tap"]) == (None, [], "layer.2.mlp")
     step = lost_report["step"]

@@ -16,6 +16,7 @@ HEALTHY = ["transformers-chunk-0", "transformers-chunk-37"]
 FAULTS = {
     "minicpmv4_7": [
         "slice-markers-missing",
+        "slice-grid-swapped",
         "tower-slices-unmasked",
         "positions-hw-swapped.inside",
         "qk-norm-missing",

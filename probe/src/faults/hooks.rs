@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 
 use super::{Edit, Faults, Injection};
 use crate::geometry::Size;
-use crate::inputs::{Crop, Layout, Packing, Picture, Position};
+use crate::inputs::{Crop, Layout, Packing, Picture, Position, Processor};
 use crate::layers::LayerCache;
 use crate::models::Model;
 use crate::run::Hooks;
@@ -20,10 +20,10 @@ impl Hooks for Faults {
         picture
     }
 
-    fn layout(&self, mut layout: Layout, unit: i64) -> Layout {
-        for (edit, _) in self.edits() {
+    fn layout(&self, mut layout: Layout, picture: Size, processor: &dyn Processor) -> Layout {
+        for (edit, injection) in self.edits() {
             if let Edit::Layout(edit) = edit {
-                edit(&mut layout, unit);
+                edit(&mut layout, picture, processor, injection.setting);
             }
         }
         layout

@@ -16,7 +16,7 @@ use needs::Need;
 pub use parse::FaultFlag;
 
 use crate::geometry::Size;
-use crate::inputs::{Crop, Layout, Packing, Picture, PixelSpec, Position};
+use crate::inputs::{Crop, Layout, Packing, Picture, PixelSpec, Position, Processor};
 use crate::layers::{DecoderLayer, EncoderBlock, LayerCache, Mixer, NormSpec};
 use crate::models::{Model, TextModel, Tower};
 
@@ -72,8 +72,8 @@ pub struct Setting {
 #[derive(Clone, Copy)]
 pub enum Edit {
     Picture(fn(&mut Picture)),
-    /// Gets the edge of the square that makes one image row.
-    Layout(fn(&mut Layout, i64)),
+    /// Gets the picture's size, and the processor that laid it out.
+    Layout(fn(&mut Layout, Size, &dyn Processor, Setting)),
     Ids(fn(&mut Vec<i64>, &Model, Setting) -> Option<()>),
     PixelSpec(fn(&mut PixelSpec, Setting)),
     /// Gets one crop's patches, as patches x channels x frames x y x x, and their grid.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tch::Tensor;
 
 use crate::geometry::Size;
-use crate::inputs::{Crop, Layout, Packing, Picture, Position};
+use crate::inputs::{Crop, Layout, Packing, Picture, Position, Processor};
 use crate::layers::LayerCache;
 use crate::models::Model;
 
@@ -12,8 +12,8 @@ use crate::models::Model;
 pub trait Hooks {
     fn picture(&self, picture: Picture) -> Picture;
 
-    /// `unit` is the edge of the square that makes one image row.
-    fn layout(&self, layout: Layout, unit: i64) -> Layout;
+    /// `layout` is what `processor` made of a picture of this size.
+    fn layout(&self, layout: Layout, picture: Size, processor: &dyn Processor) -> Layout;
 
     fn ids(&self, ids: Vec<i64>, model: &Model) -> Result<Vec<i64>>;
 

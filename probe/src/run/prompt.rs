@@ -108,7 +108,8 @@ impl View {
 fn picture_views(vision: &Vision, request: &Request, hooks: &dyn Hooks) -> Result<Vec<View>> {
     let view = |(number, picture): (usize, &Picture)| {
         let (processor, picture) = (&vision.processor, hooks.picture(picture.clone()));
-        let layout = hooks.layout(processor.layout(picture.size(), request.slices)?, processor.unit());
+        let layout =
+            hooks.layout(processor.layout(picture.size(), request.slices)?, picture.size(), processor.as_ref());
         let text = processor.expand(number, &layout);
         Ok(View { number, frames: vec![picture], times: Vec::new(), layout, is_video: false, text })
     };
@@ -119,7 +120,8 @@ fn video_views(model: &Model, video: &Video, request: &Request, hooks: &dyn Hook
     let (vision, processor) = model.video_processor()?;
     let video =
         Video { frames: video.frames.iter().map(|frame| hooks.picture(frame.clone())).collect(), ..video.clone() };
-    let layout = hooks.layout(processor.layout(&video, request.slices)?, vision.processor.unit());
+    let layout =
+        hooks.layout(processor.layout(&video, request.slices)?, video.frames[0].size(), vision.processor.as_ref());
     let views = processor.groups(&video, &layout).into_iter().map(|group| View {
         number: request.pictures.len() + group.frames[0],
         frames: group.frames.iter().map(|&frame| video.frames[frame].clone()).collect(),

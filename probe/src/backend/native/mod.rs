@@ -46,6 +46,7 @@ pub fn explain(model: &Model, job: Job, report: &mut Report) -> Result<bool> {
     exact.causes.extend(recognised.iter().map(|found| exact_cause(found, model)));
     if recognised.is_empty() {
         exact.rivals.extend(readings.iter().filter_map(|reading| Some(reading.last()?.injection.fault.id.into())));
+        exact.rivals.dedup();
     }
     exact.describe_the_rest(port, report, &|ids| model.tokenizer.decode(ids));
     diagnosis.write_into(report, port, &exact, repro)?;
@@ -66,7 +67,12 @@ fn likeliest_reading(replayer: &Replayer, readings: &[Vec<Recognised>], precisio
         let backend = Native::new(replayer, picture_faults(reading));
         backend.first_step_after_pictures().and_then(|step| is_rounding(&backend, step, precision)) == Some(true)
     };
-    let left: Vec<_> = readings.iter().filter(|reading| readings.len() == 1 || is_borne_out(reading)).collect();
+    let mut left: Vec<_> = readings.iter().filter(|reading| readings.len() == 1 || is_borne_out(reading)).collect();
+    if left.is_empty() {
+        left.extend(readings);
+    }
+    // Forms of one fault are no rivals.
+    left.dedup_by_key(|reading| Vec::from_iter(reading.iter().map(|found| found.injection.fault.id)));
     if let [reading] = left[..] { reading.clone() } else { Vec::new() }
 }
 

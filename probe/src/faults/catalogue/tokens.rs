@@ -1,5 +1,6 @@
 use crate::faults::{Edit, Fault, Setting, Values, needs};
-use crate::inputs::Layout;
+use crate::geometry::Size;
+use crate::inputs::{Layout, Processor};
 use crate::models::Model;
 
 pub const FAULTS: &[Fault] = &[
@@ -48,10 +49,8 @@ pub const FAULTS: &[Fault] = &[
         fix: "Check which of the grid's two numbers counts rows: processors return it in either order.",
         needs: needs::SLICES,
         values: Values::None,
-        forms: &[],
-        edit: Edit::Layout(|layout, _| {
-            layout.slicing.iter_mut().for_each(|slicing| slicing.grid = slicing.grid.transposed())
-        }),
+        forms: &["after-sizing", "before-sizing"],
+        edit: Edit::Layout(swap_grid),
     },
     Fault {
         id: "image-row-count",
@@ -94,9 +93,19 @@ fn drop_markers(ids: &mut Vec<i64>, model: &Model, _: Setting) -> Option<()> {
     (ids.len() < before).then_some(())
 }
 
+/// A port that swaps the grid before it sizes the slices gives them another shape too.
+fn swap_grid(layout: &mut Layout, picture: Size, processor: &dyn Processor, setting: Setting) {
+    let Some(slicing) = &mut layout.slicing else { return };
+    slicing.grid = slicing.grid.transposed();
+    if setting.form == "before-sizing" {
+        slicing.cell = processor.cell(picture, slicing.grid).unwrap_or(slicing.cell);
+    }
+}
+
 /// A slice limit of one, or where there are no slices, a width that was rounded the other way.
-fn change_row_count(layout: &mut Layout, unit: i64) {
+fn change_row_count(layout: &mut Layout, _: Size, processor: &dyn Processor, _: Setting) {
     if layout.slicing.take().is_none() {
+        let unit = processor.unit();
         layout.overview.width += if layout.overview.width > unit { -unit } else { unit };
     }
 }

@@ -16,6 +16,11 @@ use crate::geometry::Size;
 pub trait Processor {
     fn layout(&self, picture: Size, slices: bool) -> Result<Layout>;
 
+    /// The size of a slice of the picture in this grid, if it depends on the grid.
+    fn cell(&self, _picture: Size, _grid: Size) -> Option<Size> {
+        None
+    }
+
     /// The edge, in pixels, of which every crop's edges are multiples.
     fn unit(&self) -> i64;
 

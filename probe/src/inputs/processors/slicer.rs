@@ -26,12 +26,15 @@ impl Slicer {
     }
 
     pub fn layout(&self, picture: Size, slices: bool) -> Layout {
-        let share = |edge: i64, cells: i64| nearest_multiple(edge as f64, cells).max(cells) / cells;
-        let slicing = self.grid(picture).filter(|_| slices).map(|grid| {
-            let cell = Size::new(share(picture.height, grid.height), share(picture.width, grid.width));
-            Slicing { grid, cell: self.fit(cell) }
-        });
+        let slicing =
+            self.grid(picture).filter(|_| slices).map(|grid| Slicing { grid, cell: self.cell(picture, grid) });
         Layout { slicing, ..Layout::whole(self.fit(picture)) }
+    }
+
+    /// The size of each slice, which has the shape of its share of the picture.
+    pub fn cell(&self, picture: Size, grid: Size) -> Size {
+        let share = |edge: i64, cells: i64| nearest_multiple(edge as f64, cells).max(cells) / cells;
+        self.fit(Size::new(share(picture.height, grid.height), share(picture.width, grid.width)))
     }
 
     /// Of the grids with about as many cells as the picture has scale squares, the one shaped most like it.

@@ -99,6 +99,10 @@ impl Processor for Slices {
         Ok(self.slicer.layout(picture, slices))
     }
 
+    fn cell(&self, picture: Size, grid: Size) -> Option<Size> {
+        Some(self.slicer.cell(picture, grid))
+    }
+
     fn unit(&self) -> i64 {
         self.slicer.unit
     }

@@ -2,7 +2,7 @@
 
 use super::{Recognised, injection};
 use crate::backend::native::inputs::Inputs;
-use crate::faults::Faults;
+use crate::faults::{Faults, Injection, Setting};
 use crate::models::Model;
 
 /// The faults that turn the reference's ids into the port's. There are several readings if the ids can't tell them
@@ -110,18 +110,27 @@ fn other_cuts(inputs: &Inputs, reference: &[i64], ours: &[i64]) -> Vec<Recognise
         ids.dedup_by(|a, b| a == b && !model.image_rows(&[*a]).is_empty());
         ids
     };
-    let reproduces = |id: &&str| {
-        let Some(ids) = inputs.ids_with(&Faults(vec![injection(id, model)])) else { return false };
+    let reproduces = |cut: &Injection| {
+        let Some(ids) = inputs.ids_with(&Faults(vec![cut.clone()])) else { return false };
         let replayed = Parts::of(model, &ids).pictures;
         replayed == ours
-            || *id != "exif-ignored" && markers(replayed) == markers(ours) && markers(ours) != markers(reference)
+            || cut.fault.id != "exif-ignored"
+                && markers(replayed) == markers(ours)
+                && markers(ours) != markers(reference)
     };
     let evidence = "Cutting the picture that way gives the port's markers, in the port's order.";
     ["exif-ignored", "slice-grid-swapped"]
         .into_iter()
+        .flat_map(|id| in_each_form(injection(id, model)))
         .filter(reproduces)
-        .map(|id| recognised(id, model, evidence.into()))
+        .map(|injection| Recognised { injection, evidence: evidence.into() })
         .collect()
+}
+
+fn in_each_form(default: Injection) -> Vec<Injection> {
+    let in_form = |&form| Injection { setting: Setting { form, ..default.setting }, ..default.clone() };
+    let others: Vec<_> = default.fault.forms.iter().skip(1).map(in_form).collect();
+    [vec![default], others].concat()
 }
 
 fn edited_pictures(model: &Model, reference: &[i64], ours: &[i64]) -> Option<Recognised> {
