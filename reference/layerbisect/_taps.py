@@ -101,7 +101,8 @@ class TapSet:
     def parse(cls, text: str) -> "TapSet":
         words = tuple(word.strip() for word in text.split(","))
         for word in words:
-            if not any(_selects(word, tap) for tap in all_taps(_MOST_LAYERS, _MOST_LAYERS, _MOST_LAYERS)):
+            # One layer settles every word that names no number, and all layers make thousands of names.
+            if not any(_selects(word, tap) for count in (1, _MOST_LAYERS) for tap in all_taps(count, count, count)):
                 raise ValueError(
                     f"`{word}` matches no tap; --taps wants inputs, layers, all or globs such as ids,layer.*.out"
                 )
