@@ -34,10 +34,10 @@ def main() -> int:
         parser.error("no case has such a name")
     missing = [case for case in wanted if not case.is_made]
     if options.phase == "make":
-        return _make(wanted, known, options.seed)
+        return _make(wanted, known, options)
     if missing and options.phase == "score":
         parser.error(f"{missing[0].name} has not been made; run `make` first")
-    if missing and (code := _make(missing, known, options.seed)):
+    if missing and (code := _make(missing, known, options)):
         return code
 
     results = _score(wanted, options)
@@ -54,28 +54,32 @@ def _publish(cases: list[Case]) -> None:
         write_between_marks(ROOT / "docs" / "bugs.md", "bugs", report.section(_results(cases, whole)))
 
 
-def _make(wanted: list[Case], known: list[Case], seed: int) -> int:
+def _make(wanted: list[Case], known: list[Case], options: argparse.Namespace) -> int:
     from .make import make  # transformers takes seconds to import, and scoring may need none of it
 
-    code = 0
-    for model, group in groupby(wanted, lambda case: case.model):
-        cases = list(group)
-        if len(cases) == sum(case.model == model for case in known):  # no other case depends on its reference
-            shutil.rmtree(cases[0].folder.parent, ignore_errors=True)
-        try:
-            print(*make(cases, seed), sep="\n", flush=True)
-        except Exception:  # the other models are still worth making
-            print(f"error: the cases of {model} were not made\n{traceback.format_exc()}", file=sys.stderr)
-            code = 2
+    code, jobs = 0, {}
+    with _processes(options) as pool:
+        for model, group in groupby(wanted, lambda case: case.model):
+            cases = list(group)
+            if len(cases) == sum(case.model == model for case in known):  # no other case depends on its reference
+                shutil.rmtree(cases[0].folder.parent, ignore_errors=True)
+            jobs[pool.submit(make, cases, options.seed)] = model
+        for job in as_completed(jobs):
+            try:
+                print(*job.result(), sep="\n", flush=True)
+            except Exception:  # the other models are still worth making
+                print(f"error: the cases of {jobs[job]} were not made\n{traceback.format_exc()}", file=sys.stderr)
+                code = 2
     return code
 
 
+def _processes(options: argparse.Namespace) -> ProcessPoolExecutor:
+    """Not threads, since a mistake is made by patching the model's code."""
+    return ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"))
+
+
 def _score(cases: list[Case], options: argparse.Namespace) -> list[Result]:
-    """In processes, since `reference` patches a model's code while it makes a mistake."""
-    with (
-        with_warm_worker(options.programs) as programs,
-        ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool,
-    ):
+    with with_warm_worker(options.programs) as programs, _processes(options) as pool:
         jobs = {
             pool.submit(score, case, precision, programs): (case, precision)
             for case, precision in _runs(cases, options.precision)
@@ -102,11 +106,11 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("phase", nargs="?", choices=["make", "score"], help="only make the cases anew, or only score them")
     add("--bug", nargs="+", metavar="GLOB", default=["*"], help="such as '*rope*', 'gemma3/*' or 'healthy'")
-    add("--part", nargs="+", choices=PARTS, default=PARTS, help="only the held-out bugs, or only the other cases")
-    add("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="score only these")
+    add("--part", nargs="+", choices=PARTS, default=["held-out"], help="held-out alone by default")
+    add("--precision", nargs="+", choices=PRECISIONS, default=["bf16"], help="bf16 alone by default")
     add("--seed", type=int, default=_PUBLISHED_SEED, help="of the weights, prompts, pictures and the bugs' values")
     add("--programs", type=Path, metavar="DIR", default=ROOT / "target" / "release", help="holds probe")
-    add("--jobs", type=int, default=os.cpu_count(), help="how many cases to score at once")
+    add("--jobs", type=int, default=os.cpu_count(), help="how many cases to make or score at once")
     return parser
 
 

@@ -1,7 +1,7 @@
 """Dumps the ports of one model at each precision, and works out the truth of each from its f32 run."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from .subjects import Request, Subject
 _TAPS = "ids,positions,pixels,vision.*,pooled,embed,layer.*.out,final_norm,argmax"
 
 
-def make(cases: Sequence[Case], seed: int) -> Iterator[str]:
+def make(cases: Sequence[Case], seed: int) -> list[str]:
     """Makes cases of one model, and gives a line for each. A checkpoint and a reference that are there are kept."""
     workshop = _Workshop(cases[0], seed)
     exact = workshop.subject.load()
@@ -31,10 +31,12 @@ def make(cases: Sequence[Case], seed: int) -> Iterator[str]:
         for case in (case for case in cases if precision in case.precisions):
             workshop.dump_port(model, case, precision)
         del model  # a real one takes gigabytes
+    lines = []
     for case, truth in zip(cases, truths, strict=True):
         case.save("truth", truth)
         found = f"{len(truth.rows)} rows of {truth.first_tap} are off by {truth.error:.2%}"
-        yield f"{case.name}: {found if case.bug else 'equals the reference in f32'}"
+        lines.append(f"{case.name}: {found if case.bug else 'equals the reference in f32'}")
+    return lines
 
 
 class _Workshop:

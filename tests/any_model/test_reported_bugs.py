@@ -19,7 +19,7 @@ BUGS = {bug.name: bug for bug in all_bugs()}
 
 def scored(bug, precision, folder):
     case = Case(folder, bug.model, bug)
-    list(make([case], seed=1))
+    make([case], seed=1)
     score(case, precision, warm_programs())
     return Result.load(case, precision)
 
@@ -104,7 +104,7 @@ def test_frequencies_that_follow_no_formula_are_fitted(tmp_path):
 def test_a_line_can_hand_on_one_of_its_inputs(tmp_path):
     """The search names this bug as two skipped operations, which are tried first and compute the same."""
     case = Case(tmp_path, "mistral", Bug("bug", "model", "mistral", "", "", False, keys_without_rope))
-    list(make([case], seed=1))
+    make([case], seed=1)
     lines = Path(modeling_mistral.__file__).read_text().splitlines()
     number = next(number for number, line in enumerate(lines, 1) if "k_embed = " in line)
     flags = ["--fault", f"copy-line:self_attn:{number}:k", "--decode=3", "--dump", tmp_path / "made"]
@@ -136,7 +136,7 @@ def test_the_whole_bug_is_named_where_a_part_of_it_leaves_only_noise(name, kind,
 @pytest.mark.parametrize("model", ["qwen2_moe", sweep("lfm2_moe")])
 def test_flipped_routes_of_a_healthy_port_are_no_evidence_for_a_mistake_that_flips_them_too(model, tmp_path):
     case = Case(tmp_path, model, None)
-    list(make([case], seed=1))
+    make([case], seed=1)
     score(case, "q4-searched", warm_programs())
     assert Result.load(case, "q4-searched").answer.verdict == "noise"
 
