@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use ndarray::{Array1, ArrayView1, ArrayView2, Zip, s};
 
-use super::{Evidence, Projection, Replay, Residual, RowMisfit, flips, mean_square, quantile};
+use super::{Evidence, Projection, Replay, Residual, RowMisfit, distance, flips, mean_square, norm, quantile};
 use crate::backend::{Matrix, Observed};
 
 /// Stands in for a replay's NaN or Inf, as an error in units of noise.
@@ -265,23 +265,4 @@ fn weighed(value: f32, weight: f32) -> f32 {
         weighed if weighed.is_nan() => HUGE,
         weighed => weighed.clamp(-HUGE, HUGE),
     }
-}
-
-/// The norm of `a - b`. This runs for every row of every replay, so it makes no copy, and sums in lanes for vector code.
-pub fn distance(a: ArrayView1<f32>, b: ArrayView1<f32>) -> f32 {
-    const LANES: usize = 16;
-    let (Some(a), Some(b)) = (a.as_slice(), b.as_slice()) else { return norm((&a - &b).view()) };
-    let ((a_blocks, a_rest), (b_blocks, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
-    let mut sums = [0.0; LANES];
-    for (a, b) in a_blocks.iter().zip(b_blocks) {
-        for lane in 0..LANES {
-            sums[lane] += (a[lane] - b[lane]).powi(2);
-        }
-    }
-    let rest = a_rest.iter().zip(b_rest).map(|(a, b)| (a - b).powi(2));
-    sums.into_iter().chain(rest).sum::<f32>().sqrt()
-}
-
-pub fn norm(row: ArrayView1<f32>) -> f32 {
-    row.dot(&row).sqrt()
 }

@@ -2,10 +2,12 @@
 //!
 //! These are measurements only. What counts as too much is for the proof to say.
 
+mod evidence;
 mod flips;
 mod floats;
 mod projection;
 mod replays;
+mod statistics;
 mod tokens;
 
 use std::cell::{OnceCell, RefCell};
@@ -13,70 +15,19 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use layerbisect_dump::{Part, Precision, Site};
-use ndarray::ArrayView1;
 
-use floats::LeastNoise;
-pub use floats::{FloatEvidence, distance, norm};
+pub use evidence::Residual;
+use evidence::{Evidence, Replay, Surprise};
+use floats::{FloatEvidence, LeastNoise};
 pub use projection::{Projection, RowMisfit};
 pub use replays::Replays;
+use statistics::mean_square;
+pub use statistics::{distance, is_finite, norm, quantile};
 use tokens::TokenEvidence;
 
-use crate::backend::{Draw, Matrix, NearTie, Observed, Step};
+use crate::backend::{Draw, Matrix, Observed, Step};
 use crate::budget;
 use crate::hypothesis::Candidates;
-
-/// A replay in f32, and what some draws of the port's kind of rounding add to it.
-pub struct Replay {
-    pub exact: Rc<Matrix>,
-    pub noise: Vec<Rc<Matrix>>,
-    /// One for each row, or none.
-    pub near_ties: Rc<[NearTie]>,
-}
-
-/// What the port's output of one step says about a replay of it.
-trait Evidence {
-    /// How badly the replay fits each of the port's rows. Only differences mean anything.
-    fn losses(&self, replay: &Matrix) -> Vec<f64>;
-
-    fn loss(&self, replay: &Matrix) -> f64 {
-        self.losses(replay).into_iter().sum()
-    }
-
-    /// The least difference of two losses that says anything about a value.
-    fn least_gain(&self) -> f64;
-
-    /// The sum of the squared errors, with each row weighed alike for every replay.
-    fn energy(&self, replay: &Matrix) -> f64;
-
-    fn residual(&self, replay: &Replay) -> Residual;
-
-    /// How much of the error beside `without` some multiple of the way from there to `with` would take away.
-    fn promise(&self, with: &Matrix, without: &Matrix) -> f64;
-
-    /// The residual beside `without`, projected on the way from there to `with`.
-    fn project(&self, with: &Replay, without: &Matrix) -> Projection;
-}
-
-pub struct Residual {
-    /// Each row's error in units of its noise. NaN where the port has no such row, and infinite where it isn't finite.
-    pub rows: Vec<f32>,
-    /// Only for a step that ends in `argmax`.
-    pub surprise: Option<Surprise>,
-}
-
-impl Residual {
-    /// As if the port had only these rows of a float tap.
-    pub fn of_rows(&self, rows: &[usize]) -> Self {
-        Self { rows: rows.iter().filter_map(|&row| self.rows.get(row).copied()).collect(), surprise: None }
-    }
-}
-
-/// The negative log-likelihood of the port's choices, and what a healthy port's would be.
-#[derive(Clone, Copy)]
-pub struct Surprise {
-    pub of_port: f64,
-    pub expected: f64,
-}
 
 /// Whose draws of noise a measurement uses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -339,20 +290,4 @@ impl<'a> Residuals<'a> {
             Noise::Own => self.replay(step, mistakes, draws),
         }
     }
-}
-
-pub fn is_finite(row: ArrayView1<f32>) -> bool {
-    // Without an early exit, this compiles to vector code.
-    row.fold(true, |all, value| all & value.is_finite())
-}
-
-fn mean_square(values: &[f64]) -> f64 {
-    values.iter().map(|value| value * value).sum::<f64>() / values.len().max(1) as f64
-}
-
-/// The value with this share of the finite ones below it, or 0 if there are none.
-pub fn quantile(values: &[f32], share: f64) -> f64 {
-    let mut finite: Vec<f32> = values.iter().copied().filter(|value| value.is_finite()).collect();
-    finite.sort_unstable_by(f32::total_cmp);
-    finite.get((share * finite.len().saturating_sub(1) as f64).round() as usize).map_or(0.0, |&value| value.into())
 }
