@@ -4,6 +4,8 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 export PATH="$root/target/release:$PATH"
 export HF_HUB_DISABLE_PROGRESS_BARS=1 LAYERBISECT_CACHE="$root/scratch/demo/cache"
+# On a busy machine, threads that spin while they wait make a tiny model tens of times slower.
+export OMP_WAIT_POLICY=PASSIVE
 mkdir -p "$root/scratch/demo"
 cd "$root/scratch/demo"
 
