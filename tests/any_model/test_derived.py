@@ -31,6 +31,7 @@ def test_a_config_flag_is_named_with_its_line_and_reproduced(tiny, tmp_path):
     assert (cause["id"], cause["site"], cause["layers"]) == ("config-flag", "mlp.gate", [0, 1, 2, 3])
     assert cause["source"]["file"] == "modeling_qwen3_moe.py" and "norm_topk_prob" in cause["source"]["text"]
     assert f'class="blamed" data-line="{cause["source"]["line"]}"' in page.read_text()
+    assert "as if <code>norm_topk_prob</code> were" in page.read_text()
     assert share_reproduced(subject, cause, subject.load(dtype=torch.float32, **flipped), tmp_path) > 0.999
 
 

@@ -63,10 +63,13 @@ fn subject(report: &Report) -> Markup {
 
 fn cause(cause: &Cause, details: &CauseDetails) -> Markup {
     let source = details.source.as_ref();
+    let sentence = sentences::cause(cause, details);
+    // A mistake in the ids quotes the prompt, whose backticks are the user's.
+    let may_quote = details.taps.is_empty();
     html! {
         dl.cause {
             dt { "Cause" }
-            dd { b { (printable(&sentences::cause(cause, details))) } }
+            dd { b { @if may_quote { (printable(&sentence)) } @else { (with_code(&sentence)) } } }
             @if let Some(source) = source {
                 dt { "Source" }
                 dd {
@@ -147,15 +150,19 @@ pub(super) fn fact(label: &str, text: &str) -> Markup {
     html! { @if !text.is_empty() { dt { (label) } dd { (printable(text)) } } }
 }
 
-/// A fact in our own words, in which pairs of backticks mark commands.
+/// A fact in our own words.
 fn advice(label: &str, text: &str) -> Markup {
-    if text.is_empty() || text.matches('`').count() % 2 == 1 {
-        return fact(label, text);
-    }
+    html! { @if !text.is_empty() { dt { (label) } dd { (with_code(text)) } } }
+}
+
+/// Pairs of backticks mark commands and names.
+fn with_code(text: &str) -> Markup {
+    let text = printable(text);
     html! {
-        dt { (label) }
-        dd {
-            @for (index, part) in printable(text).split('`').enumerate() {
+        @if text.matches('`').count() % 2 == 1 {
+            (text)
+        } @else {
+            @for (index, part) in text.split('`').enumerate() {
                 @if index % 2 == 1 { code { (part) } } @else { (part) }
             }
         }
