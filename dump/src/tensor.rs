@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use memmap2::Mmap;
 use ndarray::{ArrayD, ArrayViewD};
@@ -201,6 +202,8 @@ impl Tensor {
     pub fn to_f32(&self, elements: Range<usize>) -> Vec<f32> {
         match self.dtype {
             Dtype::F32 => self.bytes(elements).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
+            Dtype::F16 => Vec::from_iter(self.halves(elements).map(f16::from_le_bytes)).to_f32_vec(),
+            Dtype::Bf16 => self.halves(elements).map(|bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
             _ => self.values(elements).map(|value| value as f32).collect(),
         }
     }
@@ -213,6 +216,10 @@ impl Tensor {
     /// The same bytes read as another type, with no shape.
     pub fn retyped(&self, dtype: Dtype) -> Option<Self> {
         Self::bare(self.data.clone(), dtype, self.origin.clone()).ok()
+    }
+
+    fn halves(&self, elements: Range<usize>) -> impl Iterator<Item = [u8; 2]> {
+        self.bytes(elements).as_chunks().0.iter().copied()
     }
 
     fn values(&self, elements: Range<usize>) -> impl Iterator<Item = f64> {
